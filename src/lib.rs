@@ -1,0 +1,5 @@
+//! No request dies without a note.
+
+mod error;
+
+pub use error::{BoxError, Error};
