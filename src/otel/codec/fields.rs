@@ -1,0 +1,176 @@
+//! Appending single protobuf fields. Each `number` is a field number from the OTLP `.proto` files.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use opentelemetry::{Array, Value};
+use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
+
+/// Lengths below this take one byte.
+const SHORT: usize = 0x80;
+
+/// How long a string value may be.
+#[derive(Clone, Copy)]
+pub(super) enum Limit {
+    None,
+    Chars(usize),
+    Bytes(usize),
+}
+
+impl Limit {
+    #[inline]
+    pub(super) fn cut(self, text: &str) -> &str {
+        match self {
+            Self::Chars(most) if text.len() > most => {
+                text.char_indices().nth(most).map_or(text, |(end, _)| &text[..end])
+            }
+            Self::Bytes(most) if text.len() > most => &text[..text.floor_char_boundary(most)],
+            _ => text,
+        }
+    }
+}
+
+/// The key of a field numbered below 16, which takes one byte.
+#[inline]
+const fn key(number: u8, wire_type: WireType) -> u8 {
+    debug_assert!(number < 16);
+    number << 3 | wire_type as u8
+}
+
+#[inline]
+const fn delimited(number: u8) -> u8 {
+    key(number, WireType::LengthDelimited)
+}
+
+/// The size of a length-delimited field with `len` bytes of content.
+pub(super) fn delimited_len(len: usize) -> usize {
+    1 + encoded_len_varint(len as u64) + len
+}
+
+/// The start of a length-delimited field whose length is known.
+#[inline]
+pub(super) fn header(number: u8, len: usize, out: &mut Vec<u8>) {
+    if len < SHORT {
+        out.extend_from_slice(&[delimited(number), len as u8]);
+    } else {
+        out.push(delimited(number));
+        encode_varint(len as u64, out);
+    }
+}
+
+#[inline]
+pub(super) fn bytes(number: u8, content: &[u8], out: &mut Vec<u8>) {
+    header(number, content.len(), out);
+    out.extend_from_slice(content);
+}
+
+/// A string, left out if it is empty.
+#[inline]
+pub(super) fn text(number: u8, text: &str, out: &mut Vec<u8>) {
+    if !text.is_empty() {
+        bytes(number, text.as_bytes(), out);
+    }
+}
+
+#[inline]
+fn varint(number: u8, value: u64, out: &mut Vec<u8>) {
+    out.push(key(number, WireType::Varint));
+    encode_varint(value, out);
+}
+
+/// A count or an enum, left out if it is zero.
+#[inline]
+pub(super) fn uint32(number: u8, value: u32, out: &mut Vec<u8>) {
+    if value != 0 {
+        varint(number, value.into(), out);
+    }
+}
+
+#[inline]
+pub(super) fn fixed32(number: u32, value: u32, out: &mut Vec<u8>) {
+    encode_key(number, WireType::ThirtyTwoBit, out);
+    out.extend_from_slice(&value.to_le_bytes());
+}
+
+#[inline]
+fn fixed64(number: u8, value: u64, out: &mut Vec<u8>) {
+    let mut field = [key(number, WireType::SixtyFourBit); 9];
+    field[1..].copy_from_slice(&value.to_le_bytes());
+    out.extend_from_slice(&field);
+}
+
+/// Nanoseconds since the epoch, clamped to what OTLP can hold.
+#[inline]
+pub(super) fn time(number: u8, time: SystemTime, out: &mut Vec<u8>) {
+    let nanos = time.duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos();
+    fixed64(number, nanos.try_into().unwrap_or(u64::MAX), out);
+}
+
+/// A nested message. Its length is filled in afterwards, which saves a pass to measure it.
+#[inline]
+pub(super) fn message(number: u8, out: &mut Vec<u8>, content: impl FnOnce(&mut Vec<u8>)) {
+    out.extend_from_slice(&[delimited(number), 0]);
+    let start = out.len();
+    content(out);
+    match out.len() - start {
+        len @ ..SHORT => out[start - 1] = len as u8,
+        len => widen_length(start, len, out),
+    }
+}
+
+/// Moves the content along, to make room for a length of more than one byte.
+fn widen_length(start: usize, len: usize, out: &mut Vec<u8>) {
+    let extra = encoded_len_varint(len as u64) - 1;
+    out.resize(start + len + extra, 0);
+    out.copy_within(start..start + len, start + extra);
+    encode_varint(len as u64, &mut &mut out[start - 1..start + extra]);
+}
+
+/// A `KeyValue`.
+#[inline]
+pub(super) fn attribute(number: u8, name: &str, value: &Value, limit: Limit, out: &mut Vec<u8>) {
+    // Most attributes are short strings, for which all four lengths are single bytes known up front.
+    if let Value::String(string) = value {
+        let string = limit.cut(string.as_str());
+        let len = name.len() + string.len() + 6;
+        if len < SHORT {
+            out.extend_from_slice(&[delimited(number), len as u8, delimited(1), name.len() as u8]);
+            out.extend_from_slice(name.as_bytes());
+            out.extend_from_slice(&[delimited(2), string.len() as u8 + 2, delimited(1), string.len() as u8]);
+            out.extend_from_slice(string.as_bytes());
+            return;
+        }
+    }
+    message(number, out, |out| {
+        text(1, name, out);
+        message(2, out, |out| any_value(value, limit, out));
+    });
+}
+
+/// The content of an `AnyValue`. It is a `oneof`, so zero and the empty string are written too.
+#[inline]
+fn any_value(value: &Value, limit: Limit, out: &mut Vec<u8>) {
+    match value {
+        Value::String(value) => bytes(1, limit.cut(value.as_str()).as_bytes(), out),
+        Value::Bool(value) => varint(2, u64::from(*value), out),
+        Value::I64(value) => varint(3, value.cast_unsigned(), out),
+        Value::F64(value) => fixed64(4, value.to_bits(), out),
+        Value::Array(values) => message(5, out, |out| array(values, limit, out)),
+        // A kind of value added to the API later still arrives, as text.
+        other => bytes(1, limit.cut(&other.as_str()).as_bytes(), out),
+    }
+}
+
+fn array(array: &Array, limit: Limit, out: &mut Vec<u8>) {
+    fn each<T>(values: &[T], out: &mut Vec<u8>, write: impl Fn(&T, &mut Vec<u8>)) {
+        for value in values {
+            message(1, out, |out| write(value, out));
+        }
+    }
+    match array {
+        Array::String(all) => each(all, out, |one, out| bytes(1, limit.cut(one.as_str()).as_bytes(), out)),
+        Array::Bool(all) => each(all, out, |one, out| varint(2, u64::from(*one), out)),
+        Array::I64(all) => each(all, out, |one, out| varint(3, one.cast_unsigned(), out)),
+        Array::F64(all) => each(all, out, |one, out| fixed64(4, one.to_bits(), out)),
+        _ => {}
+    }
+}

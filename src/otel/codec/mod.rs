@@ -1,0 +1,17 @@
+//! Spans to and from OTLP protobuf.
+//!
+//! A span is encoded once, on the thread that ends it, and its bytes are copied into a request as
+//! they are. That works because the fields of a protobuf message may be concatenated in any order.
+
+mod decode;
+mod encode;
+mod fields;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use self::{
+    decode::{decode_request, decode_resource, decode_span},
+    encode::{
+        IDS_LEN, encode_ids, encode_opening, encode_request, encode_resource, encode_scope, encode_span,
+    },
+};
