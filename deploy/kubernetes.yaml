@@ -1,0 +1,95 @@
+# A Deployment and its Service for an application built on lastwords::Server, with default settings.
+# Replace the name, the image and the Collector's address.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: lastwords-app
+spec:
+  replicas: 2
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: lastwords-app
+  strategy:
+    type: RollingUpdate
+    rollingUpdate:
+      maxUnavailable: 0
+      maxSurge: 1
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: lastwords-app
+    spec:
+      # stop_timeout (28 s) plus a margin; raise the two together. No preStop sleep is needed: in a pod
+      # the server goes on serving for shutdown_delay (5 s) after TERM, while the endpoints catch up.
+      terminationGracePeriodSeconds: 30
+      # A Service whose name starts with "lastwords" would otherwise add LASTWORDS_* variables.
+      enableServiceLinks: false
+      containers:
+        - name: app
+          # The binary must be the entry point, not a shell's child, or TERM never reaches it.
+          image: example.com/lastwords-app:1.0.0
+          ports:
+            - name: http
+              containerPort: 3000
+            - name: health
+              containerPort: 3001
+          env:
+            - name: LASTWORDS_LISTEN
+              value: "0.0.0.0:3000"
+            - name: LASTWORDS_HEALTH_LISTEN
+              value: "0.0.0.0:3001"
+            - name: OTEL_SERVICE_NAME
+              value: lastwords-app
+            - name: OTEL_EXPORTER_OTLP_ENDPOINT
+              value: http://otel-collector:4318
+          # Allows 70 s, so that boot_timeout (60 s) comes first and the log has the reason.
+          startupProbe:
+            httpGet:
+              path: /readyz
+              port: health
+            periodSeconds: 1
+            failureThreshold: 70
+          # Fails within 4 s, inside shutdown_delay.
+          readinessProbe:
+            httpGet:
+              path: /readyz
+              port: health
+            periodSeconds: 2
+            failureThreshold: 2
+          # Much slower than stuck_timeout (5 s): a stuck worker is the supervisor's to replace.
+          livenessProbe:
+            httpGet:
+              path: /livez
+              port: health
+            periodSeconds: 10
+            timeoutSeconds: 2
+            failureThreshold: 3
+          resources:
+            requests:
+              cpu: 500m
+              memory: 256Mi
+            limits:
+              # Leave room for one more worker: a successor overlaps its predecessor. On cgroup v2,
+              # exceeding this kills the supervisor too, unless the kubelet has singleProcessOOMKill.
+              memory: 512Mi
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 10001
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities:
+              drop: [ALL]
+            seccompProfile:
+              type: RuntimeDefault
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: lastwords-app
+spec:
+  selector:
+    app.kubernetes.io/name: lastwords-app
+  ports:
+    - name: http
+      port: 80
+      targetPort: http
