@@ -3,10 +3,7 @@
 #[cfg(test)]
 mod tests;
 
-use std::{
-    sync::{Arc, LazyLock},
-    time::Duration,
-};
+use std::{sync::LazyLock, time::Duration};
 
 use http::StatusCode;
 use opentelemetry::{
@@ -37,11 +34,11 @@ const BUCKETS: [f64; 14] = [0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.25, 0.5, 0.7
 
 /// A finished request. Every label must come from a bounded set.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Measured<'a> {
+pub(crate) struct Measured {
     /// A known method, or `_OTHER`.
     pub(crate) method: &'static str,
     pub(crate) scheme: &'static str,
-    pub(crate) route: Option<&'a Arc<str>>,
+    pub(crate) route: Option<&'static str>,
     pub(crate) status: Option<u16>,
     /// If `None`, a 5xx status stands in, as the conventions say.
     pub(crate) error: Option<&'static str>,
@@ -118,7 +115,7 @@ impl Metrics {
     }
 
     /// Allocates only for a combination of labels not seen before.
-    pub(crate) fn request(&self, request: &Measured<'_>) {
+    pub(crate) fn request(&self, request: &Measured) {
         let unused = || KeyValue::new("", false);
         let mut labels = [
             KeyValue::new(HTTP_REQUEST_METHOD, request.method),
@@ -133,7 +130,7 @@ impl Metrics {
             len += 1;
         };
         if let Some(route) = request.route {
-            add(KeyValue::new(HTTP_ROUTE, Arc::clone(route)));
+            add(KeyValue::new(HTTP_ROUTE, route));
         }
         if let Some(status) = request.status {
             add(KeyValue::new(HTTP_RESPONSE_STATUS_CODE, i64::from(status)));
@@ -144,8 +141,8 @@ impl Metrics {
         self.duration.record(request.duration.as_secs_f64(), &labels[..len]);
     }
 
-    pub(crate) fn timeout(&self, route: Option<&Arc<str>>) {
-        self.timeouts.add(1, route.map(|route| KeyValue::new(HTTP_ROUTE, Arc::clone(route))).as_slice());
+    pub(crate) fn timeout(&self, route: Option<&'static str>) {
+        self.timeouts.add(1, route.map(|route| KeyValue::new(HTTP_ROUTE, route)).as_slice());
     }
 
     pub(crate) fn worker_exit(&self, reason: &'static str) {

@@ -37,13 +37,13 @@ fn label(pair: KeyValue) -> Label {
 
 #[test]
 fn a_request_is_recorded_with_the_conventional_labels_and_buckets() {
-    let route = Arc::from("/sleepy");
+    let route = "/sleepy";
     let find = export("", |metrics| {
         let duration = Duration::from_millis(20);
         let bare =
             Measured { method: "GET", scheme: "http", route: None, status: None, error: None, duration };
         metrics.request(&bare);
-        metrics.request(&Measured { route: Some(&route), status: Some(503), ..bare });
+        metrics.request(&Measured { route: Some(route), status: Some(503), ..bare });
     });
     let Data::Histogram(mut histogram) = find("http.server.request.duration") else { panic!("no histogram") };
     histogram.data_points.sort_by_key(|point| point.attributes.len());
@@ -64,7 +64,7 @@ fn a_request_is_recorded_with_the_conventional_labels_and_buckets() {
 #[test]
 fn counters_and_observed_values_arrive_with_the_flush() {
     let find = export("", |metrics| {
-        metrics.timeout(Some(&Arc::from("/sleepy")));
+        metrics.timeout(Some("/sleepy"));
         metrics.worker_exit("stuck");
         metrics.observe_active(|| vec![("GET", 4)]);
         metrics.observe_lost(|| 7);

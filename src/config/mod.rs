@@ -1,0 +1,217 @@
+//! Settings: their defaults, their builder methods and their environment variables.
+
+mod parse;
+#[cfg(test)]
+mod tests;
+
+use std::{env, ffi::OsString, time::Duration};
+
+#[cfg(feature = "serve")]
+pub(crate) use parse::{Address, address};
+
+use crate::{Error, log};
+
+const PREFIX: &str = "LASTWORDS_";
+
+/// The one list of settings: documentation, name, kind (a module of [`parse`]) and default.
+macro_rules! for_each_setting {
+    ($make:ident) => {
+        $make! {
+            /// Where `run` listens: `host:port` or `unix:PATH`. A socket passed by systemd wins.
+            /// Default: `127.0.0.1:3000`.
+            listen(impl Into<String>): place = "127.0.0.1:3000".to_owned();
+            /// Worker processes under a supervisor; 0 serves in this process. Default: 1.
+            workers(usize): processes = 1;
+            /// Runtime threads in each worker. Default: cores ÷ workers, at least 2.
+            threads(usize): threads = None;
+            /// The time a request has until its response head. Default: 15 s.
+            service_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(15));
+            /// The worker retires on this many timeouts. Default: off.
+            term_on_timeout(impl Into<Option<u64>>): count = None;
+            /// Only timeouts within this long count toward `term_on_timeout`. Default: off.
+            timeout_window(impl Into<Option<Duration>>): switch = None;
+            /// A thread blocked this long past its deadline, or a worker silent this long, gets the
+            /// worker replaced. Default: 5 s.
+            stuck_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(5));
+            /// A request older than this gets its stack recorded, and runs on. Default: off.
+            slow_after(impl Into<Option<Duration>>): switch = None;
+            /// Trusts `X-Request-Start`: refuses a request that queued this long, and shortens the
+            /// others' budget to what is left. Default: off.
+            wait_timeout(impl Into<Option<Duration>>): switch = None;
+            /// Added to `wait_timeout` for a request with a body. Default: 60 s.
+            wait_overtime(Duration): extra = Duration::from_secs(60);
+            /// Queueing does not shorten the budget. Default: false.
+            service_past_wait(bool): flag = false;
+            /// The worker retires after this many requests, plus up to a tenth. Default: off.
+            max_requests(impl Into<Option<u64>>): count = None;
+            /// A worker that is not ready by then has failed. Default: 60 s.
+            boot_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(60));
+            /// How long serving goes on, with readiness failing, before the whole server drains.
+            /// Default: none, and 5 s in Kubernetes.
+            shutdown_delay(Duration): extra = default_shutdown_delay();
+            /// The time that streams and watching clients have after the shutdown notice. Default: 3 s.
+            notice_timeout(Duration): bound = Duration::from_secs(3);
+            /// The most that a draining worker waits for requests and response bodies. Default: 60 s.
+            drain_timeout(Duration): bound = Duration::from_secs(60);
+            /// The time for the exit hooks, together. Default: 5 s.
+            hook_timeout(Duration): bound = Duration::from_secs(5);
+            /// The time for the telemetry flush. Default: 5 s.
+            flush_timeout(Duration): bound = Duration::from_secs(5);
+            /// The time from a stop signal until the last process is gone. Default: 28 s.
+            stop_timeout(Duration): bound = Duration::from_secs(28);
+            /// Where `/livez`, `/readyz` and `/status` are served. Default: off.
+            health_listen(impl Into<String>): optional_place = None;
+            /// Gives `/status` to any peer, not only to loopback. Default: false.
+            status_public(bool): flag = false;
+            /// The time a client has to send a request's head. Default: 30 s.
+            header_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(30));
+            /// A connection with no request for this long is closed. Default: 15 min.
+            idle_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(900));
+            /// Bytes of shared memory in which each worker records its requests and spans; 0 switches
+            /// the recorder off. Default: 16 MB.
+            recorder_size(u64): size = 16_000_000;
+        }
+    };
+}
+#[cfg(feature = "serve")]
+pub(crate) use for_each_setting;
+
+macro_rules! settings {
+    ($($(#[$doc:meta])* $name:ident($argument:ty): $kind:ident = $default:expr;)*) => {
+        /// Every setting of a worker and a server.
+        ///
+        /// Each has a builder method, and a variable `LASTWORDS_<NAME>` that [`with_env`](Self::with_env)
+        /// reads. Where a setting can be off, `None` and zero both switch it off.
+        #[derive(Clone, Debug, PartialEq, Eq)]
+        #[must_use]
+        pub struct Settings {
+            $(pub(crate) $name: parse::$kind::Value,)*
+        }
+
+        impl Default for Settings {
+            fn default() -> Self {
+                Self { $($name: $default,)* }
+            }
+        }
+
+        impl Settings {
+            $($(#[$doc])*
+            pub fn $name(mut self, value: $argument) -> Self {
+                self.$name = parse::$kind::given(value.into());
+                self
+            })*
+
+            /// `None` if there is no setting of that name.
+            fn assign(&mut self, name: &str, text: &str) -> Option<Result<(), String>> {
+                match name {
+                    $(stringify!($name) => Some(parse::$kind::read(text).map(|value| self.$name = value)),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+for_each_setting!(settings);
+
+/// What the application has asked of a running server.
+#[cfg(feature = "serve")]
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Wishes {
+    pub(crate) stop: bool,
+    /// The latest value of each setting that was changed.
+    pub(crate) settings: std::collections::BTreeMap<String, String>,
+}
+
+/// The settings that can change while a worker runs.
+const LIVE: [&str; 7] = [
+    "service_timeout",
+    "term_on_timeout",
+    "timeout_window",
+    "slow_after",
+    "wait_timeout",
+    "wait_overtime",
+    "service_past_wait",
+];
+
+fn default_shutdown_delay() -> Duration {
+    Duration::from_secs(if env::var_os("KUBERNETES_SERVICE_HOST").is_some() { 5 } else { 0 })
+}
+
+impl Settings {
+    /// The defaults.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Reads the `LASTWORDS_*` variables, which override what was set before.
+    ///
+    /// # Errors
+    /// If a value cannot be read. The message names the variable and the value.
+    pub fn with_env(self) -> Result<Self, Error> {
+        let (settings, unknown) = self.with_variables(env::vars_os())?;
+        for variable in unknown {
+            log::warn(format!("{variable} is not a setting, and is ignored"));
+        }
+        Ok(settings)
+    }
+
+    /// Also returns the variables that name no setting.
+    fn with_variables(
+        mut self,
+        variables: impl Iterator<Item = (OsString, OsString)>,
+    ) -> Result<(Self, Vec<String>), Error> {
+        let mut unknown = Vec::new();
+        for (variable, value) in variables {
+            let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
+            let Some(name) = variable.strip_prefix(PREFIX).filter(|_| !value.trim().is_empty()) else {
+                continue;
+            };
+            match self.assign(&name.to_ascii_lowercase(), value.trim()) {
+                Some(read) => read.map_err(|problem| Error::setting(&variable, &value, problem))?,
+                None => unknown.push(variable.escape_debug().to_string()),
+            }
+        }
+        Ok((self, unknown))
+    }
+
+    /// Changes one of the [`LIVE`] settings.
+    pub(crate) fn change(&mut self, name: &str, value: &str) -> Result<(), Error> {
+        let changed = LIVE.contains(&name).then(|| self.assign(name, value.trim())).flatten();
+        changed
+            .unwrap_or_else(|| Err(format!("only these change while running: {}", LIVE.join(", "))))
+            .map_err(|problem| Error::setting(name, value, problem))
+    }
+
+    /// Says which settings defeat each other.
+    pub(crate) fn conflicts(&self) -> impl Iterator<Item = &'static str> {
+        let not_before = |a: Option<Duration>, b: Option<Duration>| a.zip(b).is_some_and(|(a, b)| a >= b);
+        let counting = self.term_on_timeout.is_some();
+        [
+            (
+                counting && !self.service_past_wait && not_before(self.service_timeout, self.wait_timeout),
+                "wait_timeout is not longer than service_timeout, so it shortens every stamped request's \
+                 budget and none of their timeouts counts toward term_on_timeout; lengthen it or set \
+                 service_past_wait",
+            ),
+            (
+                counting && self.service_timeout.is_none(),
+                "term_on_timeout is on but service_timeout is off, so only routes with a budget of their own count",
+            ),
+            (
+                !counting && self.timeout_window.is_some(),
+                "timeout_window has no effect while term_on_timeout is off",
+            ),
+            (
+                not_before(self.slow_after, self.service_timeout),
+                "slow_after is not shorter than service_timeout, so requests time out before they are slow",
+            ),
+            (
+                self.shutdown_delay + self.hook_timeout + self.flush_timeout >= self.stop_timeout,
+                "shutdown_delay, hook_timeout and flush_timeout fill stop_timeout, so a stop may leave no \
+                 time for the drain",
+            ),
+        ]
+        .into_iter()
+        .filter_map(|(holds, warning)| holds.then_some(warning))
+    }
+}

@@ -1,0 +1,187 @@
+//! The kinds of setting. Each has a `Value`, `given` for a builder's argument and `read` for text.
+
+use std::{path::Path, time::Duration};
+
+/// Longer times are refused, so that sums of them cannot overflow a clock.
+const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+fn is_one_of(text: &str, words: &[&str]) -> bool {
+    words.iter().any(|word| text.eq_ignore_ascii_case(word))
+}
+
+fn is_off(text: &str) -> bool {
+    is_one_of(text, &["off", "false", "0"])
+}
+
+fn duration(text: &str) -> Result<Duration, String> {
+    let read = if text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+        text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+    } else {
+        // Lower case, because nobody who types `2M` here means months.
+        humantime::parse_duration(&text.to_lowercase()).ok()
+    };
+    match read {
+        Some(duration) if duration <= LONGEST => Ok(duration),
+        Some(_) => Err("longer than the limit of ten years".to_owned()),
+        None => Err("expected a duration such as 15, 0.5, 500ms or 1m 30s".to_owned()),
+    }
+}
+
+fn number(text: &str, most: u64) -> Result<u64, String> {
+    match text.parse() {
+        Ok(number) if number <= most => Ok(number),
+        Ok(_) => Err(format!("above the limit of {most}")),
+        Err(_) if is_off(text) => Ok(0),
+        Err(_) => Err("expected a whole number".to_owned()),
+    }
+}
+
+/// Something to listen on.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Address<'a> {
+    Tcp(&'a str),
+    Unix(&'a Path),
+}
+
+pub(crate) fn address(text: &str) -> Result<Address<'_>, String> {
+    let has_port = |(host, port): (&str, &str)| !host.is_empty() && port.parse::<u16>().is_ok();
+    match text.strip_prefix("unix:") {
+        Some(path) if !path.is_empty() => Ok(Address::Unix(Path::new(path))),
+        None if !text.contains('/') && text.rsplit_once(':').is_some_and(has_port) => Ok(Address::Tcp(text)),
+        _ => Err("expected host:port, such as 127.0.0.1:3000 or [::]:3000, or unix:PATH".to_owned()),
+    }
+}
+
+/// A time that can be switched off.
+pub(super) mod switch {
+    use super::{Duration, LONGEST};
+
+    pub(crate) type Value = Option<Duration>;
+
+    pub(crate) fn given(value: Value) -> Value {
+        value.filter(|time| !time.is_zero()).map(|time| time.min(LONGEST))
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        super::extra::read(text).map(|time| given(Some(time)))
+    }
+}
+
+/// A time for which off means none.
+pub(super) mod extra {
+    pub(crate) use super::bound::{Value, given};
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        if super::is_off(text) { Ok(Value::ZERO) } else { super::duration(text) }
+    }
+}
+
+/// A time that always bounds its phase.
+pub(super) mod bound {
+    pub(crate) type Value = super::Duration;
+
+    pub(crate) fn given(value: Value) -> Value {
+        value.min(super::LONGEST)
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        if super::is_one_of(text, &["off", "false"]) {
+            return Err("this bound cannot be switched off; 0 means no wait".to_owned());
+        }
+        super::duration(text)
+    }
+}
+
+pub(super) mod count {
+    pub(crate) type Value = Option<u64>;
+
+    pub(crate) fn given(value: Value) -> Value {
+        value.filter(|count| *count > 0)
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        super::number(text, u64::MAX).map(|count| given(Some(count)))
+    }
+}
+
+pub(super) mod processes {
+    pub(crate) type Value = usize;
+
+    pub(crate) fn given(value: Value) -> Value {
+        value
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        super::number(text, 1024).map(|count| count as usize)
+    }
+}
+
+/// Zero leaves the choice to us.
+pub(super) mod threads {
+    pub(crate) type Value = Option<usize>;
+
+    pub(crate) fn given(value: usize) -> Value {
+        (value > 0).then_some(value)
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        super::processes::read(text).map(given)
+    }
+}
+
+pub(super) mod flag {
+    pub(crate) type Value = bool;
+
+    pub(crate) fn given(value: Value) -> Value {
+        value
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        let on = super::is_one_of(text, &["on", "true", "yes", "1"]);
+        let off = super::is_off(text) || super::is_one_of(text, &["no"]);
+        (on || off).then_some(on).ok_or_else(|| "expected true or false".to_owned())
+    }
+}
+
+pub(super) mod size {
+    const SMALLEST: u64 = 1_000_000;
+    const LARGEST: u64 = 1 << 32;
+
+    pub(crate) type Value = u64;
+
+    pub(crate) fn given(value: Value) -> Value {
+        if value == 0 { 0 } else { value.clamp(SMALLEST, LARGEST) }
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        let bytes = if super::is_off(text) { Ok(0) } else { parse_size::parse_size(text) };
+        bytes
+            .ok()
+            .filter(|bytes| *bytes == given(*bytes))
+            .ok_or_else(|| "expected off, or 1MB to 4GB".to_owned())
+    }
+}
+
+pub(super) mod place {
+    pub(crate) type Value = String;
+
+    pub(crate) fn given(value: Value) -> Value {
+        value
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        super::address(text).map(|_| text.to_owned())
+    }
+}
+
+pub(super) mod optional_place {
+    pub(crate) type Value = Option<String>;
+
+    pub(crate) fn given(value: String) -> Value {
+        (!super::is_off(&value)).then_some(value)
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        given(text.to_owned()).map(|text| super::place::read(&text)).transpose()
+    }
+}

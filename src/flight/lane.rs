@@ -1,0 +1,117 @@
+//! The threads that run requests, as the watchdog sees them.
+
+use std::{
+    cell::Cell,
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+};
+
+use super::{Ticket, table};
+use crate::{sync::Mutex, sys::snapshot::ThreadId};
+
+/// Written by its own thread alone. Relaxed throughout: the watchdog takes what it reads as a hint,
+/// and looks again a tick later.
+#[derive(Debug)]
+#[repr(align(128))]
+pub(crate) struct Lane {
+    /// Its place among the lanes, from 1.
+    number: u64,
+    /// Goes up on entering and on leaving a request's code, so it is odd inside.
+    steps: AtomicU64,
+    /// `None` between one thread's end and another's taking the lane over.
+    thread: Mutex<Option<ThreadId>>,
+}
+
+impl Lane {
+    pub(crate) fn steps(&self) -> u64 {
+        self.steps.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn thread(&self) -> Option<ThreadId> {
+        *self.thread.lock()
+    }
+
+    #[inline]
+    fn step(&self) {
+        self.steps.store(self.steps.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+    }
+}
+
+static LANES: Mutex<Vec<&'static Lane>> = Mutex::new(Vec::new());
+/// Whether the watchdog is looking at the lanes every tick.
+pub(crate) static WATCHED: AtomicBool = AtomicBool::new(false);
+
+struct Lease(Cell<Option<&'static Lane>>);
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        LANE.set(None);
+        self.0.get().into_iter().for_each(|lane| *lane.thread.lock() = None);
+    }
+}
+
+thread_local! {
+    static CURRENT: Cell<Option<Ticket>> = const { Cell::new(None) };
+    // Apart from the lease, because a thread-local without a destructor is cheaper to read.
+    static LANE: Cell<Option<&'static Lane>> = const { Cell::new(None) };
+    static LEASE: Lease = const { Lease(Cell::new(None)) };
+}
+
+/// The lanes after the first `known`.
+pub(crate) fn added_since(known: usize) -> Vec<&'static Lane> {
+    LANES.lock()[known..].to_vec()
+}
+
+#[cold]
+fn lease() -> &'static Lane {
+    let mut lanes = LANES.lock();
+    let lane = lanes.iter().copied().find(|lane| lane.thread().is_none()).unwrap_or_else(|| {
+        let number = lanes.len() as u64 + 1;
+        let lane = Box::leak(Box::new(Lane { number, steps: AtomicU64::new(0), thread: Mutex::new(None) }));
+        lanes.push(lane);
+        lane
+    });
+    *lane.thread.lock() = Some(ThreadId::current());
+    let _ = LEASE.try_with(|lease| lease.0.set(Some(lane)));
+    LANE.set(Some(lane));
+    lane
+}
+
+#[inline]
+pub(super) fn current() -> Option<Ticket> {
+    CURRENT.get()
+}
+
+/// Marks this thread as running a request, until it is dropped.
+pub(super) struct Running {
+    lane: &'static Lane,
+    ticket: Ticket,
+    /// Set when one request's code drops another's future.
+    outer: Option<Ticket>,
+}
+
+#[inline]
+pub(super) fn enter(ticket: Ticket) -> Running {
+    let lane = LANE.get().unwrap_or_else(lease);
+    let outer = CURRENT.replace(Some(ticket));
+    if outer.is_none() {
+        lane.step();
+    }
+    ticket.slot.running.store(lane.number, Ordering::Relaxed);
+    // The watchdog looks once more after it clears this, which covers a stale `true`.
+    if !WATCHED.load(Ordering::Relaxed) {
+        WATCHED.store(true, Ordering::Relaxed);
+        table::wake_watchdog();
+    }
+    Running { lane, ticket, outer }
+}
+
+impl Drop for Running {
+    #[inline]
+    fn drop(&mut self) {
+        self.ticket.slot.running.store(0, Ordering::Relaxed);
+        if self.outer.is_none() {
+            self.lane.step();
+        }
+        CURRENT.set(self.outer);
+    }
+}

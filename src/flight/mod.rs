@@ -1,0 +1,194 @@
+//! The requests in flight, and who may answer each.
+//!
+//! A request has a slot in the table from its start until its future and every note about it are
+//! done with it. The slot's lock decides each race: whoever moves it out of flight answers.
+
+pub(crate) mod case;
+pub(crate) mod entry;
+pub(crate) mod lane;
+pub(crate) mod table;
+mod ticket;
+
+use std::{
+    panic::{self, AssertUnwindSafe},
+    sync::Arc,
+    task::Waker,
+    thread,
+};
+
+use bytes::Bytes;
+use http::Response;
+pub(crate) use ticket::Ticket;
+
+use self::{
+    case::Case,
+    entry::{Entry, Errand, Stage},
+    table::Slot,
+};
+use crate::{
+    budget::Budget,
+    clock::Nanos,
+    note::Cause,
+    recorder::card::Facts,
+    state::{
+        WorkerState,
+        events::{RequestEvent, RequestState},
+        sink::{Peer, Trace},
+    },
+};
+
+/// A server's way to answer a request whose own thread cannot. None of these may block.
+pub(crate) trait Answerer: Send + Sync {
+    fn peer(&self) -> Peer;
+    /// Sends `response`, unless another has been begun.
+    fn answer(&self, response: Response<Bytes>);
+    /// Closes the connection if no thread has been free to send that response.
+    fn close_if_unanswered(&self);
+    /// The drain is not to wait for this request's thread any longer.
+    fn abandon(&self);
+    /// The response listens for the shutdown notice; if `watching`, on behalf of its connection.
+    fn subscribe(&self, watching: bool);
+}
+
+/// What a request starts with.
+pub(crate) struct Start<'a> {
+    pub(crate) worker: &'a Arc<WorkerState>,
+    pub(crate) budget: Budget,
+    pub(crate) wait: Option<Nanos>,
+    pub(crate) facts: &'a Facts<'a>,
+    pub(crate) response: Option<&'a Arc<Response<Bytes>>>,
+    pub(crate) answerer: Option<Arc<dyn Answerer>>,
+    pub(crate) trace: Option<Arc<dyn Trace>>,
+}
+
+/// The future's hold on a slot.
+#[derive(Debug)]
+pub(crate) struct Flight(Ticket);
+
+impl Flight {
+    #[inline]
+    pub(crate) fn start(start: Start<'_>) -> Self {
+        let (slot, worker) = (table::take(), start.worker);
+        let mut entry = slot.entry.lock();
+        let replaced = entry.start(start);
+        let (ticket, due) = (Ticket { slot, generation: entry.generation }, entry.due);
+        drop(entry);
+        drop(replaced);
+        ticket.schedule(due, worker);
+        Self(ticket)
+    }
+
+    #[inline]
+    pub(crate) fn ticket(&self) -> Ticket {
+        self.0
+    }
+
+    #[inline]
+    fn slot(&self) -> &'static Slot {
+        self.0.slot
+    }
+
+    /// Runs the service's code as this request's, where the watchdog can see which thread has it.
+    #[inline]
+    pub(crate) fn run<T>(&self, trace: Option<&dyn Trace>, work: impl FnOnce() -> T) -> thread::Result<T> {
+        let _running = lane::enter(self.0);
+        // Unwind safety: after a panic the service's future is only dropped.
+        panic::catch_unwind(AssertUnwindSafe(|| match trace {
+            None => work(),
+            Some(trace) => {
+                let (mut work, mut result) = (Some(work), None);
+                trace.scope(&mut || result = work.take().map(|work| work()));
+                result.expect("a scope runs its work")
+            }
+        }))
+    }
+
+    /// What the watchdog wants of the next poll, if anything.
+    #[inline]
+    pub(crate) fn errand(&self) -> Option<Errand> {
+        self.slot().is_alerted().then(|| self.slot().with(Entry::begin_errand)).flatten()
+    }
+
+    /// Leaves the waker for the watchdog. False if there is an errand already.
+    #[inline]
+    pub(crate) fn park(&self, waker: &Waker) -> bool {
+        let mut entry = self.slot().entry.lock();
+        match &mut entry.waker {
+            Some(parked) => parked.clone_from(waker),
+            none => *none = Some(waker.clone()),
+        }
+        !entry.has_errand()
+    }
+
+    /// Claims the request for the service's own response. `Err` if it has been failed first.
+    ///
+    /// With nothing left to record this frees the slot, and otherwise returns what must finish it.
+    #[inline]
+    pub(crate) fn land(self) -> Result<Option<Landing>, Self> {
+        let slot = self.slot();
+        let mut entry = slot.entry.lock();
+        if entry.verdict().is_some() {
+            drop(entry);
+            return Err(self);
+        }
+        let observed = entry.worker().events.get().is_some();
+        if entry.trace.is_some() || observed {
+            entry.stage = Stage::Landed;
+            let (elapsed, reported) = (entry.elapsed(), entry.cases > 0);
+            drop(entry);
+            return Ok(Some(Landing { flight: self, elapsed, reported, observed }));
+        }
+        std::mem::forget(self);
+        entry.held = false;
+        table::release(slot, entry);
+        Ok(None)
+    }
+
+    /// Opens a case, unless the request has been failed first. Every cause but slowness ends it.
+    pub(crate) fn open_case(&self, cause: Cause) -> Option<Case> {
+        let slot = self.slot();
+        slot.with(|entry| entry.verdict().is_none().then(|| Case::open(slot, entry, cause)))
+    }
+
+    /// Goes on after a last poll in which the handler extended its budget.
+    pub(crate) fn resume_if_extended(&self) -> bool {
+        self.0.change(Entry::resume_if_extended).unwrap_or(false)
+    }
+
+    /// The response for a request that has been failed.
+    pub(crate) fn reply(&self) -> Option<Response<Bytes>> {
+        let (verdict, custom) = self.slot().with(|entry| (entry.verdict(), entry.response.clone()));
+        Some(verdict?.response(custom.as_deref()))
+    }
+
+    /// Tells observers of a step that makes no note.
+    pub(crate) fn announce(&self, state: RequestState) {
+        let Some((events, event)) = self.slot().with(|entry| {
+            let events = entry.worker().events.get().filter(|events| events.receiver_count() > 0)?.clone();
+            let (request, service) = (entry.card.request()?, entry.elapsed());
+            let (wait, budget) = (entry.wait(), entry.allowed());
+            Some((events, RequestEvent { state, request, wait, budget, service, note: None }))
+        }) else {
+            return;
+        };
+        let _ = events.send(event);
+    }
+}
+
+impl Drop for Flight {
+    fn drop(&mut self) {
+        let mut entry = self.slot().entry.lock();
+        entry.held = false;
+        table::release(self.slot(), entry);
+    }
+}
+
+/// A request that was answered, and whose span and observers do not know yet.
+#[derive(Debug)]
+pub(crate) struct Landing {
+    pub(crate) flight: Flight,
+    pub(crate) elapsed: std::time::Duration,
+    /// The reporter still has a note that must reach the span before it ends.
+    pub(crate) reported: bool,
+    pub(crate) observed: bool,
+}

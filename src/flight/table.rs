@@ -1,0 +1,193 @@
+//! The table of slots. It grows to the most requests ever in flight, and is shared by all workers.
+
+use std::{
+    cell::RefCell,
+    sync::{
+        MutexGuard, OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    thread::Thread,
+};
+
+use super::entry::{Entry, Stage};
+use crate::{
+    clock::{NEVER, Nanos},
+    pool::{Cache, Pool},
+    recorder::card,
+    state::WorkerState,
+    sync::Mutex,
+};
+
+/// Aligned so that two threads' slots share no cache line.
+#[derive(Debug)]
+#[repr(align(64))]
+pub(crate) struct Slot {
+    pub(super) entry: Mutex<Entry>,
+    /// [`Entry::has_errand`], for a poll to read without the lock.
+    alerted: AtomicBool,
+    /// The number of the lane that is running this request, or 0.
+    pub(super) running: &'static AtomicU64,
+    pub(super) chunk: &'static Chunk,
+}
+
+impl Slot {
+    pub(crate) fn with<T>(&self, access: impl FnOnce(&mut Entry) -> T) -> T {
+        let mut entry = self.entry.lock();
+        let result = access(&mut entry);
+        // Relaxed: a poll that misses this finds the errand under the lock, when it parks or lands.
+        self.alerted.store(entry.has_errand(), Ordering::Relaxed);
+        result
+    }
+
+    #[inline]
+    pub(super) fn is_alerted(&self) -> bool {
+        self.alerted.load(Ordering::Relaxed)
+    }
+
+    /// The number of the lane that is running this request.
+    pub(crate) fn lane(&self) -> Option<usize> {
+        // Relaxed: a stale answer is corrected at the watchdog's next look.
+        usize::try_from(self.running.load(Ordering::Relaxed)).ok().filter(|number| *number > 0)
+    }
+}
+
+/// Slots that are looked at together, so that the watchdog can pass over those with nothing due.
+#[derive(Debug)]
+pub(crate) struct Chunk {
+    /// No slot here is due before this.
+    earliest: AtomicU64,
+    slots: OnceLock<&'static [Slot]>,
+}
+
+impl Chunk {
+    /// To be called after a slot's `due` was lowered under its lock.
+    #[inline]
+    pub(super) fn look_by(&self, due: Nanos) {
+        // Relaxed: `visit_due` resets `earliest` before it takes the slot's lock. So either it has seen
+        // this `due`, or that lock has ordered the reset before this load.
+        if due < self.earliest.load(Ordering::Relaxed) {
+            // SeqCst: either the watchdog sees this before it sleeps, or this sees its alarm.
+            self.earliest.fetch_min(due, Ordering::SeqCst);
+            if due < ALARM.load(Ordering::SeqCst) {
+                wake_watchdog();
+            }
+        }
+    }
+
+    fn slots(&self) -> &'static [Slot] {
+        self.slots.get().copied().unwrap_or_default()
+    }
+}
+
+static CHUNKS: Mutex<Vec<&'static Chunk>> = Mutex::new(Vec::new());
+static IDLE: Pool<&'static Slot> = Pool::new();
+/// When the watchdog will wake by itself; [`NEVER`] while it is deciding.
+static ALARM: AtomicU64 = AtomicU64::new(NEVER);
+pub(crate) static WATCHDOG: OnceLock<Thread> = OnceLock::new();
+
+thread_local! {
+    static CACHE: RefCell<Cache<&'static Slot>> = const { RefCell::new(Cache::new(&IDLE)) };
+}
+
+pub(crate) fn wake_watchdog() {
+    WATCHDOG.get().into_iter().for_each(Thread::unpark);
+}
+
+#[cold]
+fn grow(idle: &mut Vec<&'static Slot>) {
+    let chunk: &'static Chunk =
+        Box::leak(Box::new(Chunk { earliest: AtomicU64::new(NEVER), slots: OnceLock::new() }));
+    let slot = |(running, card)| Slot {
+        entry: Mutex::new(Entry::new(card)),
+        alerted: AtomicBool::new(false),
+        running,
+        chunk,
+    };
+    idle.extend(*chunk.slots.get_or_init(|| Box::leak(card::new_page().map(slot).collect())));
+    CHUNKS.lock().push(chunk);
+}
+
+#[inline]
+pub(super) fn take() -> &'static Slot {
+    // A thread that is ending has no cache any more.
+    let slot = CACHE
+        .try_with(|cache| cache.borrow_mut().take(grow))
+        .unwrap_or_else(|_| Cache::new(&IDLE).take(grow));
+    slot.expect("a page has cards")
+}
+
+/// Frees the slot if neither its future nor a note needs it any longer.
+#[inline]
+pub(super) fn release(slot: &'static Slot, mut entry: MutexGuard<'_, Entry>) {
+    if entry.held {
+        return;
+    }
+    entry.due = NEVER;
+    if entry.cases > 0 {
+        // A request that was slow and then finished is no longer open.
+        entry.stage = entry.verdict().map_or(Stage::Landed, Stage::Failed);
+        return;
+    }
+    entry.card.clear();
+    entry.stage = Stage::Free;
+    slot.alerted.store(false, Ordering::Relaxed);
+    // Dropping these may run any code, so not under the lock.
+    let _left = (entry.waker.take(), entry.answerer.take(), entry.trace.take());
+    drop(entry);
+    if CACHE.try_with(|cache| cache.borrow_mut().give(slot)).is_err() {
+        IDLE.give(slot);
+    }
+}
+
+/// Calls `visit` for each slot that may be due, and returns when the next one is, or `latest`.
+/// `visit` returns its slot's next due time. Only the watchdog calls this.
+pub(crate) fn visit_due(now: Nanos, latest: Nanos, mut visit: impl FnMut(&'static Slot) -> Nanos) -> Nanos {
+    // SeqCst throughout: see `look_by`.
+    ALARM.store(NEVER, Ordering::SeqCst);
+    let chunks = CHUNKS.lock().clone();
+    let mut next = latest;
+    for chunk in chunks {
+        if chunk.earliest.load(Ordering::SeqCst) <= now {
+            chunk.earliest.store(NEVER, Ordering::SeqCst);
+            chunk
+                .earliest
+                .fetch_min(chunk.slots().iter().map(&mut visit).min().unwrap_or(NEVER), Ordering::SeqCst);
+        }
+        next = next.min(chunk.earliest.load(Ordering::SeqCst));
+    }
+    ALARM.store(next, Ordering::SeqCst);
+    next
+}
+
+fn slots() -> impl Iterator<Item = &'static Slot> {
+    let chunks = CHUNKS.lock().clone();
+    chunks.into_iter().flat_map(Chunk::slots)
+}
+
+/// What `look` makes of each slot that is in use.
+pub(crate) fn survey<T>(mut look: impl FnMut(&Slot, &Entry) -> Option<T>) -> impl Iterator<Item = T> {
+    slots().filter_map(move |slot| {
+        let entry = slot.entry.lock();
+        (entry.stage != Stage::Free).then(|| look(slot, &entry)).flatten()
+    })
+}
+
+/// How many of the worker's slots `test` holds for.
+pub(crate) fn count(worker: &WorkerState, test: impl Fn(&Slot, &Entry) -> bool) -> usize {
+    survey(|slot, entry| (entry.is_of(worker) && test(slot, entry)).then_some(())).count()
+}
+
+/// Ends the time of every open request of the worker.
+pub(crate) fn cut(worker: &WorkerState) {
+    for slot in slots() {
+        let cut = |entry: &mut Entry| {
+            (entry.cut, entry.due) = (true, 0);
+        };
+        if slot
+            .with(|entry| (entry.is_of(worker) && entry.stage == Stage::Flying).then(|| cut(entry)))
+            .is_some()
+        {
+            slot.chunk.look_by(0);
+        }
+    }
+}

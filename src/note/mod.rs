@@ -1,0 +1,145 @@
+//! The note: what is known about a request that did not finish. Plain data, for every sink.
+
+mod request;
+mod text;
+
+use std::time::{Duration, SystemTime};
+
+pub use request::RequestInfo;
+pub(crate) use request::{METHODS, TraceIds, method_index};
+
+/// Why a note was written.
+///
+/// A response that lastwords made in place of the handler's carries its `Cause` as an extension, by
+/// which outer middleware can tell it from the application's own 503.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Cause {
+    /// The request ran out of its budget.
+    Timeout,
+    /// It queued longer than `wait_timeout`, and never reached the handler.
+    Expired,
+    /// The handler panicked.
+    Panic,
+    /// The drain ended while it was running.
+    Shutdown,
+    /// The client left.
+    Cancelled,
+    /// The worker died under it.
+    WorkerDied,
+    /// It is older than `slow_after`, and runs on.
+    Slow,
+    /// The worker's runtime stopped running tasks. Such a note has no request.
+    Stuck,
+}
+
+impl Cause {
+    /// The name that `error.type` and the log use.
+    #[must_use]
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Timeout => "timeout",
+            Self::Expired => "expired",
+            Self::Panic => "panic",
+            Self::Shutdown => "shutdown",
+            Self::Cancelled => "cancelled",
+            Self::WorkerDied => "worker_died",
+            Self::Slow => "slow",
+            Self::Stuck => "stuck",
+        }
+    }
+
+    pub(crate) fn grpc_status(self) -> u8 {
+        match self {
+            Self::Cancelled => 1,
+            Self::Panic => 13,
+            Self::Shutdown | Self::WorkerDied => 14,
+            _ => 4,
+        }
+    }
+}
+
+/// One call on a stack.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Frame {
+    /// The function; in a stripped build, the build id and an offset.
+    pub function: String,
+    /// The source file, if the build has line tables.
+    pub file: Option<String>,
+    /// The line in that file.
+    pub line: Option<u32>,
+    /// Whether it is the application's code, as opposed to a library's.
+    pub application: bool,
+}
+
+/// Which request, how long, why, and where. `Display` gives the record that goes to the log.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Note {
+    /// Why the note was written.
+    pub cause: Cause,
+    /// The request; `None` for [`Cause::Stuck`].
+    pub request: Option<RequestInfo>,
+    /// When the request ended, or was found slow.
+    pub at: SystemTime,
+    /// How long it had run by then.
+    pub elapsed: Duration,
+    /// How long it was allowed.
+    pub budget: Option<Duration>,
+    /// How long it had queued before it started, if `wait_timeout` is on.
+    pub wait: Option<Duration>,
+    /// The HTTP status that lastwords answered with.
+    pub status: Option<http::StatusCode>,
+    /// Whether the handler held its thread. For a dead worker: whether it was running on one.
+    pub blocked: bool,
+    /// Whether this timeout counted toward `term_on_timeout`.
+    pub counted: bool,
+    /// The worker's count of timeouts so far.
+    pub count: u64,
+    /// A panic's message and location.
+    pub panic: Option<String>,
+    /// Where it was, innermost frame first: one stack for each branch that was waiting, or each thread.
+    pub stacks: Vec<Vec<Frame>>,
+    /// Why there is no stack, when one was wanted.
+    pub no_stack: Option<&'static str>,
+    /// The names of the spans that were open, outermost first.
+    pub open_spans: Vec<String>,
+    /// The worker's index.
+    pub worker_index: usize,
+    /// How the worker died: a signal's name, or an exit status.
+    pub worker_exit: Option<String>,
+}
+
+impl Note {
+    pub(crate) fn new(cause: Cause, request: Option<RequestInfo>, elapsed: Duration) -> Self {
+        Self {
+            cause,
+            request,
+            at: SystemTime::now(),
+            elapsed,
+            budget: None,
+            wait: None,
+            status: None,
+            blocked: false,
+            counted: false,
+            count: 0,
+            panic: None,
+            stacks: Vec::new(),
+            no_stack: None,
+            open_spans: Vec::new(),
+            worker_index: 0,
+            worker_exit: None,
+        }
+    }
+
+    /// The innermost frame of the application.
+    #[must_use]
+    pub fn location(&self) -> Option<&Frame> {
+        self.stacks.iter().flatten().find(|frame| frame.application)
+    }
+
+    pub(crate) fn ids(&self) -> Option<TraceIds> {
+        self.request.as_ref()?.ids
+    }
+}

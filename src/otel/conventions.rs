@@ -1,0 +1,191 @@
+//! A server span's name and attributes, as the HTTP and RPC semantic conventions have them.
+
+use std::{borrow::Cow, cell::RefCell, collections::HashMap, sync::OnceLock};
+
+use http::{Version, header, uri::Authority};
+use opentelemetry::{
+    KeyValue,
+    trace::{Span, Status},
+};
+use opentelemetry_semantic_conventions::attribute as key;
+
+use crate::{
+    note::METHODS,
+    state::sink::{Head, Outcome},
+    sync::Mutex,
+};
+
+/// Text from a request is cut to these lengths.
+const LONGEST_PATH: usize = 2048;
+const LONGEST_HEADER: usize = 256;
+/// Routes come from the application and are few. Past this many, new ones count as no route.
+const MOST_ROUTES: usize = 4096;
+const OTHER: &str = "_OTHER";
+const UNIMPLEMENTED: u8 = 12;
+
+const GRPC_CODES: [&str; 17] = [
+    "OK",
+    "CANCELLED",
+    "UNKNOWN",
+    "INVALID_ARGUMENT",
+    "DEADLINE_EXCEEDED",
+    "NOT_FOUND",
+    "ALREADY_EXISTS",
+    "PERMISSION_DENIED",
+    "RESOURCE_EXHAUSTED",
+    "FAILED_PRECONDITION",
+    "ABORTED",
+    "OUT_OF_RANGE",
+    "UNIMPLEMENTED",
+    "INTERNAL",
+    "UNAVAILABLE",
+    "DATA_LOSS",
+    "UNAUTHENTICATED",
+];
+
+pub(super) fn grpc_code(code: u8) -> &'static str {
+    GRPC_CODES.get(usize::from(code)).copied().unwrap_or("UNKNOWN")
+}
+
+/// A route that lives for ever, so that naming a span after it allocates nothing.
+#[derive(Debug)]
+pub(super) struct Route {
+    pub(super) text: &'static str,
+    span_names: [OnceLock<String>; METHODS.len()],
+}
+
+impl Route {
+    pub(super) fn of(text: &str) -> Option<&'static Self> {
+        type Routes = HashMap<&'static str, &'static Route>;
+        static ALL: Mutex<Option<Routes>> = Mutex::new(None);
+        thread_local!(static SEEN: RefCell<Routes> = RefCell::default());
+
+        (!text.is_empty()).then_some(())?;
+        if let Some(route) = SEEN.try_with(|seen| seen.borrow().get(text).copied()).ok()? {
+            return Some(route);
+        }
+        let mut all = ALL.lock();
+        let all = all.get_or_insert_default();
+        if !all.contains_key(text) && all.len() < MOST_ROUTES {
+            let route =
+                Box::leak(Box::new(Self { text: text.to_owned().leak(), span_names: Default::default() }));
+            all.insert(route.text, route);
+        }
+        let route = *all.get(text)?;
+        SEEN.with_borrow_mut(|seen| seen.insert(route.text, route));
+        Some(route)
+    }
+}
+
+fn cut(text: &str, most: usize) -> String {
+    text[..text.floor_char_boundary(most)].to_owned()
+}
+
+/// What names a span, and what a sampler gets to see.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Identity<'a> {
+    /// A place in [`METHODS`].
+    pub(super) method: usize,
+    pub(super) route: Option<&'static Route>,
+    pub(super) path: &'a str,
+    pub(super) grpc: bool,
+}
+
+impl Identity<'_> {
+    fn rpc_method(&self) -> String {
+        cut(self.path.trim_start_matches('/'), LONGEST_HEADER)
+    }
+
+    pub(super) fn name(&self) -> Cow<'static, str> {
+        let method = if METHODS[self.method] == OTHER { "HTTP" } else { METHODS[self.method] };
+        match self.route {
+            _ if self.grpc => self.rpc_method().into(),
+            Some(route) => {
+                route.span_names[self.method].get_or_init(|| format!("{method} {}", route.text)).into()
+            }
+            None => method.into(),
+        }
+    }
+
+    pub(super) fn add_attributes(&self, attributes: &mut Vec<KeyValue>) {
+        if self.grpc {
+            attributes.push(KeyValue::new(key::RPC_SYSTEM_NAME, "grpc"));
+            attributes.push(KeyValue::new(key::RPC_METHOD, self.rpc_method()));
+        } else {
+            attributes.push(KeyValue::new(key::HTTP_REQUEST_METHOD, METHODS[self.method]));
+            attributes.push(KeyValue::new(key::URL_PATH, cut(self.path, LONGEST_PATH)));
+            attributes.extend(self.route.map(|route| KeyValue::new(key::HTTP_ROUTE, route.text)));
+        }
+    }
+}
+
+pub(super) fn scheme(head: &Head<'_>) -> &'static str {
+    if head.peer.secure || head.uri.scheme_str() == Some("https") { "https" } else { "http" }
+}
+
+/// The attributes that only a sampled span needs.
+pub(super) fn add_details(head: &Head<'_>, attributes: &mut Vec<KeyValue>) {
+    let text = |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_HEADER)]).into_owned();
+    if !head.facts.grpc {
+        attributes.push(KeyValue::new(key::URL_SCHEME, scheme(head)));
+    }
+    if METHODS[head.facts.method] == OTHER {
+        attributes
+            .push(KeyValue::new(key::HTTP_REQUEST_METHOD_ORIGINAL, text(head.method.as_str().as_bytes())));
+    }
+    let version = match head.version {
+        Version::HTTP_10 => "1.0",
+        Version::HTTP_2 => "2",
+        Version::HTTP_3 => "3",
+        _ => "1.1",
+    };
+    attributes.push(KeyValue::new(key::NETWORK_PROTOCOL_VERSION, version));
+    let host =
+        head.uri.authority().map(Authority::as_str).or_else(|| head.headers.get(header::HOST)?.to_str().ok());
+    // What stands before an `@` is a credential.
+    if let Some(host) = host.and_then(|host| host.rsplit('@').next()) {
+        let (name, port) =
+            host.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse::<u16>().ok()?))).unzip();
+        attributes.push(KeyValue::new(
+            key::SERVER_ADDRESS,
+            cut(name.unwrap_or(host).trim_matches(['[', ']']), LONGEST_HEADER),
+        ));
+        attributes.extend(port.map(|port| KeyValue::new(key::SERVER_PORT, i64::from(port))));
+    }
+    if let Some(client) = head.peer.address {
+        attributes.push(KeyValue::new(key::CLIENT_ADDRESS, client.ip().to_canonical().to_string()));
+    }
+    if let Some(agent) = head.headers.get(header::USER_AGENT) {
+        attributes.push(KeyValue::new(key::USER_AGENT_ORIGINAL, text(agent.as_bytes())));
+    }
+    if !head.facts.id.is_empty() {
+        attributes.push(KeyValue::new(REQUEST_ID, text(head.facts.id)));
+    }
+}
+
+pub(super) const REQUEST_ID: &str = "lastwords.request.id";
+
+/// Records how a request that needs no note ended.
+pub(super) fn set_outcome(span: &mut impl Span, outcome: &Outcome, grpc: bool) {
+    let mut error: Option<Cow<'static, str>> = outcome.failed.then_some(OTHER.into());
+    match (outcome.grpc_status.filter(|_| grpc), outcome.status) {
+        (Some(code), _) => {
+            span.set_attribute(KeyValue::new(key::RPC_RESPONSE_STATUS_CODE, grpc_code(code)));
+            // The others are the caller's doing.
+            error = matches!(code, 2 | 4 | 12..=15).then_some(grpc_code(code).into());
+            if code == UNIMPLEMENTED {
+                // A name that any client can make up must not name a span.
+                span.update_name("grpc");
+            }
+        }
+        (None, Some(status)) if !grpc || !status.is_success() => {
+            span.set_attribute(KeyValue::new(key::HTTP_RESPONSE_STATUS_CODE, i64::from(status.as_u16())));
+            error = status.is_server_error().then(|| status.as_str().to_owned().into());
+        }
+        _ => {}
+    }
+    if let Some(error) = error {
+        span.set_attribute(KeyValue::new(key::ERROR_TYPE, error));
+        span.set_status(Status::error(""));
+    }
+}

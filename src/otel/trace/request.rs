@@ -1,0 +1,291 @@
+//! One request's server span, from its start to its end or its note.
+
+use std::{
+    any::Any,
+    sync::{Arc, Once, OnceLock},
+    time::{Duration, SystemTime},
+};
+
+use http::HeaderMap;
+use opentelemetry::{
+    Context, KeyValue,
+    propagation::Extractor,
+    trace::{Span as _, SpanBuilder, SpanKind, Status, TraceContextExt},
+};
+use opentelemetry_semantic_conventions::attribute as key;
+
+use super::{
+    Span, Tracing,
+    family::Family,
+    tracer::{self, HANDOFF},
+};
+use crate::{
+    flight::Ticket,
+    log,
+    note::{Cause, METHODS, Note, TraceIds},
+    otel::{
+        conventions::{self, Identity, Route},
+        export,
+        metrics::Measured,
+        noted,
+    },
+    state::sink::{Head, Outcome, Trace},
+};
+
+/// Room for every attribute that an ordinary server span gets.
+const ATTRIBUTES: usize = 12;
+
+struct RequestTrace {
+    tracing: &'static Tracing,
+    family: Arc<Family>,
+    /// Other instrumentation started the server span, and will end it.
+    adopted: bool,
+    /// The caller's context, and this family.
+    parent: Context,
+    scope: OnceLock<Scope>,
+    started: SystemTime,
+    method: usize,
+    scheme: &'static str,
+    grpc: bool,
+    route: OnceLock<&'static Route>,
+}
+
+/// How the server span becomes the current one.
+struct Scope {
+    span: tracing::Span,
+    /// Where no `tracing` span stands for it, because a filter has switched ours off or it is adopted.
+    context: Option<Context>,
+}
+
+/// The family of the request whose code this thread is running.
+pub(super) fn current_family() -> Option<Arc<Family>> {
+    let trace: Arc<dyn Any + Send + Sync> = Ticket::current()?.with(|entry| entry.trace.clone())??;
+    Some(trace.downcast_ref::<RequestTrace>()?.family.clone())
+}
+
+pub(crate) fn start(tracing: &'static Tracing, head: &Head<'_>) -> Arc<dyn Trace> {
+    let facts = &head.facts;
+    let identity =
+        Identity { method: facts.method, route: Route::of(facts.route), path: facts.path, grpc: facts.grpc };
+    let (current, started) = (Context::current(), SystemTime::now());
+    let outer =
+        current.has_active_span().then(|| Family::claim(current.span().span_context().span_id())).flatten();
+    let adopted = outer.is_some();
+    let (family, mut parent) = match outer {
+        Some(family) => (family, current),
+        None => {
+            let parent = tracing.propagator.extract_with_context(&current, &Headers(head.headers));
+            (open(tracing, head, identity, &parent, started), parent)
+        }
+    };
+    if family.context.is_sampled() {
+        parent = parent.with_value(family.clone());
+    }
+    let route = identity.route.map_or_else(OnceLock::new, OnceLock::from);
+    let (method, scheme, grpc) = (facts.method, conventions::scheme(head), facts.grpc);
+    Arc::new(RequestTrace {
+        tracing,
+        family,
+        adopted,
+        parent,
+        scope: OnceLock::new(),
+        started,
+        method,
+        scheme,
+        grpc,
+        route,
+    })
+}
+
+fn open(
+    tracing: &Tracing,
+    head: &Head<'_>,
+    identity: Identity<'_>,
+    parent: &Context,
+    started: SystemTime,
+) -> Arc<Family> {
+    let mut attributes = Vec::with_capacity(ATTRIBUTES);
+    identity.add_attributes(&mut attributes);
+    let bare = SpanBuilder::from_name(identity.name()).with_kind(SpanKind::Server).with_start_time(started);
+    let mut span = SpanBuilder { attributes: Some(attributes), ..bare.clone() }
+        .start_with_context(&tracing.tracer.sdk, parent);
+    let parent = parent.span();
+    let open = export::with_scratch(|opening| {
+        if span.is_recording() {
+            // The record leaves out what the request's card has.
+            let mut details = Vec::with_capacity(ATTRIBUTES);
+            conventions::add_details(head, &mut details);
+            tracing.tracer.opening(&bare, &details, opening);
+            span.set_attributes(details);
+        }
+        tracing.tracer.record(span, parent.span_context(), opening)
+    });
+    Family::new(open, parent.span_context().span_id())
+}
+
+impl RequestTrace {
+    /// Makes the `tracing` span, and has the tracer give it the server span when it is first entered.
+    fn first_scope(&self, work: &mut dyn FnMut()) {
+        if self.adopted {
+            self.scope
+                .get_or_init(|| Scope { span: tracing::Span::none(), context: Some(self.parent.clone()) });
+            return self.scope(work);
+        }
+        let span = {
+            let _parent = self.parent.clone().attach();
+            tracing::info_span!(target: "lastwords", "request")
+        };
+        HANDOFF.set(Some(self.family.clone()));
+        let _entered = span.enter();
+        let context = HANDOFF.take().map(|family| self.parent.with_span(Span::of_server(family)));
+        if context.is_some() {
+            warn_if_no_layer(&span);
+        }
+        let scope = self.scope.get_or_init(|| Scope { span: span.clone(), context });
+        let _attached = scope.context.clone().map(Context::attach);
+        work();
+    }
+
+    fn measure(&self, status: Option<http::StatusCode>, error: Option<&'static str>, duration: Duration) {
+        let Some(metrics) = &self.tracing.metrics else { return };
+        let (method, route) = (METHODS[self.method], self.route.get().map(|route| route.text));
+        metrics.request(&Measured {
+            method,
+            scheme: self.scheme,
+            route,
+            status: status.map(u16::from),
+            error,
+            duration,
+        });
+        if error == Some(Cause::Timeout.as_str()) {
+            metrics.timeout(route);
+        }
+    }
+}
+
+/// Our span may only have been filtered out, which loses nothing. With no layer at all, the
+/// application's spans are lost.
+#[cold]
+fn warn_if_no_layer(span: &tracing::Span) {
+    static CHECKED: Once = Once::new();
+    CHECKED.call_once(|| {
+        let no_subscriber =
+            tracing::dispatcher::get_default(|it| it.is::<tracing::subscriber::NoSubscriber>());
+        if no_subscriber || !span.is_disabled() {
+            log::error(
+                "the tracing subscriber lacks Telemetry::layer, or filters the target `lastwords` from it; \
+                 without that layer the application's spans are not exported with their requests"
+                    .to_owned(),
+            );
+        }
+    });
+}
+
+impl Trace for RequestTrace {
+    fn ids(&self) -> Option<TraceIds> {
+        let context = &self.family.context;
+        context.is_valid().then(|| TraceIds {
+            trace: u128::from_be_bytes(context.trace_id().to_bytes()),
+            span: u64::from_be_bytes(context.span_id().to_bytes()),
+            parent: u64::from_be_bytes(self.family.parent.to_bytes()),
+        })
+    }
+
+    fn scope(&self, work: &mut dyn FnMut()) {
+        let Some(scope) = self.scope.get() else { return self.first_scope(work) };
+        let _entered = scope.span.enter();
+        let _attached = scope.context.clone().map(Context::attach);
+        work();
+    }
+
+    fn set_route(&self, route: &str) {
+        let Some(route) = Route::of(route).filter(|route| self.route.set(route).is_ok()) else { return };
+        if let Some(server) =
+            self.family.members.lock().server.as_mut().filter(|_| !self.adopted && !self.grpc)
+        {
+            server.span.update_name(
+                Identity { method: self.method, route: Some(route), path: "", grpc: false }.name(),
+            );
+            server.span.set_attribute(KeyValue::new(key::HTTP_ROUTE, route.text));
+        }
+    }
+
+    fn finish(&self, outcome: Outcome) {
+        self.measure(outcome.status, outcome.failed.then_some("_OTHER"), outcome.elapsed);
+        self.family.end_unwound();
+        if !self.adopted {
+            let last = |span: &mut _| conventions::set_outcome(span, &outcome, self.grpc);
+            self.family.end_server(self.started + outcome.elapsed, &self.tracing.processor, last);
+        }
+    }
+
+    fn interrupt(&self) {
+        self.family.members.lock().interrupted.get_or_insert_with(SystemTime::now);
+    }
+
+    fn note(&self, note: &mut Note, forced: bool) {
+        let mut members = self.family.members.lock();
+        if note.cause == Cause::Slow {
+            members.slow = Some(Box::new(note.clone()));
+            return;
+        }
+        let (server, children, slow) = (members.server.take(), members.take_children(), members.slow.take());
+        drop(members);
+
+        let processor = &self.tracing.processor;
+        let mut open: Vec<_> = children
+            .into_iter()
+            .filter_map(|child| tracer::interrupt(child, note.at, processor, forced))
+            .collect();
+        open.sort();
+        note.open_spans = open.into_iter().map(|(_, name)| name).collect();
+        self.measure(note.status, Some(note.cause.as_str()), note.elapsed);
+
+        let export = |mut span| {
+            if let Some(slow) = &slow {
+                span = Some(noted::server_span(slow, span));
+            }
+            if forced || slow.is_some() || self.family.context.is_sampled() {
+                processor.encode(processor.resource(), &noted::server_span(note, span), forced);
+            }
+        };
+        match server {
+            Some(mut server) => {
+                // For the provider's other processors, which see the span as the SDK has it.
+                server.span.set_attribute(KeyValue::new(key::ERROR_TYPE, note.cause.as_str()));
+                if note.cause != Cause::Cancelled {
+                    server.span.set_status(Status::error(""));
+                }
+                server.end_into(note.at, export);
+            }
+            // An adopted span that its owner ended before the request did.
+            None => export(None),
+        }
+    }
+
+    fn discard(&self) {
+        let server = self.family.members.lock().server.take_if(|_| !self.adopted);
+        server.into_iter().for_each(|server| server.end_into(SystemTime::now(), drop));
+    }
+}
+
+struct Headers<'a>(&'a HeaderMap);
+
+impl Extractor for Headers<'_> {
+    fn get(&self, name: &str) -> Option<&str> {
+        let value = self.0.get(name)?.to_str().ok()?.trim();
+        (name != "traceparent" || is_traceparent(value)).then_some(value)
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        self.0.keys().map(http::HeaderName::as_str).collect()
+    }
+}
+
+/// The SDK's propagator takes ids of any length, which would join a request to a trace that is not its own.
+fn is_traceparent(value: &str) -> bool {
+    let mut parts = value.split('-');
+    [2, 32, 16, 2].into_iter().all(|len| {
+        parts.next().is_some_and(|part| part.len() == len && part.bytes().all(|it| it.is_ascii_hexdigit()))
+    })
+}

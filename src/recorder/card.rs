@@ -1,0 +1,155 @@
+//! A request's card: what a note needs to name it, in a fixed size and written without allocating.
+
+use std::sync::atomic::AtomicU64;
+
+use super::{Holds, PAGE_WORDS, WORD};
+use crate::{
+    clock::Nanos,
+    note::{METHODS, RequestInfo, TraceIds},
+    sys::memory::{self, Block},
+};
+
+/// A word that says which thread runs the request, then the block.
+pub(super) const CARD_WORDS: usize = 32;
+const BODY: usize = (CARD_WORDS - 2) * WORD;
+
+// The body: the start time, the ids, and the request id, the path and the route end to end.
+const IDS: usize = 8;
+const TEXT: usize = IDS + 32;
+const ROOM: usize = BODY - TEXT;
+const LONGEST_ID: usize = 64;
+const LONGEST_ROUTE: usize = 96;
+
+// The head, by byte: flags, the method, and the lengths of the three texts.
+const IN_USE: u8 = 1;
+const GRPC: u8 = 2;
+/// The ids are those of a server span.
+const TRACED: u8 = 4;
+/// The ids are the hex digits of a trace id, as a `traceparent` header had them.
+const QUOTED: u8 = 8;
+
+/// What goes on a card.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Facts<'a> {
+    /// A place in [`METHODS`].
+    pub(crate) method: usize,
+    pub(crate) grpc: bool,
+    pub(crate) id: &'a [u8],
+    pub(crate) path: &'a str,
+    pub(crate) route: &'a str,
+    pub(crate) traceparent: &'a [u8],
+    pub(crate) ids: Option<TraceIds>,
+}
+
+#[derive(Debug)]
+pub(crate) struct Card {
+    block: Block,
+    head: [u8; 8],
+}
+
+/// A page of new cards, each with its word for the running thread; shared while the recorder has room.
+pub(crate) fn new_page() -> impl Iterator<Item = (&'static AtomicU64, Card)> {
+    let page = super::page(Holds::Cards).unwrap_or_else(|| vec![0; PAGE_WORDS - 1].leak());
+    // From the end, which puts cards on cache lines of their own.
+    page.rchunks_exact_mut(CARD_WORDS).filter_map(|words| {
+        let (running, rest) = words.split_first_mut()?;
+        Some((memory::share(running), Card { block: Block::over(rest), head: [0; 8] }))
+    })
+}
+
+impl Card {
+    #[inline]
+    pub(crate) fn write(&mut self, started: Nanos, facts: &Facts<'_>) {
+        let body = &mut self.block.body_mut()[..BODY];
+        body[..IDS].copy_from_slice(&started.to_le_bytes());
+        let mut flags = IN_USE | if facts.grpc { GRPC } else { 0 };
+        if let Some(ids) = facts.ids {
+            body[IDS..IDS + 16].copy_from_slice(&ids.trace.to_le_bytes());
+            body[IDS + 16..IDS + 24].copy_from_slice(&ids.span.to_le_bytes());
+            body[IDS + 24..TEXT].copy_from_slice(&ids.parent.to_le_bytes());
+            flags |= TRACED;
+        } else if let Some([_, _, b'-', digits @ .., b'-']) = facts.traceparent.first_chunk::<36>() {
+            body[IDS..TEXT].copy_from_slice(digits);
+            flags |= QUOTED;
+        }
+        let id = facts.id.len().min(LONGEST_ID);
+        let route = facts.route.len().min(LONGEST_ROUTE);
+        let path = facts.path.len().min(ROOM - id - route);
+        let mut at = TEXT;
+        for text in [&facts.id[..id], &facts.path.as_bytes()[..path], &facts.route.as_bytes()[..route]] {
+            if !text.is_empty() {
+                body[at..at + text.len()].copy_from_slice(text);
+                at += text.len();
+            }
+        }
+        self.publish([flags, facts.method as u8, id as u8, path as u8, route as u8, 0, 0, 0]);
+    }
+
+    /// Adds the route to a card that has none, over the end of the path if need be.
+    pub(crate) fn add_route(&mut self, route: &str) -> bool {
+        let [flags, method, id, path, 0, ..] = self.head else { return false };
+        let route = &route.as_bytes()[..route.len().min(LONGEST_ROUTE)];
+        let path = usize::from(path).min(ROOM - usize::from(id) - route.len());
+        self.block.body_mut()[TEXT + usize::from(id) + path..][..route.len()].copy_from_slice(route);
+        self.publish([flags, method, id, path as u8, route.len() as u8, 0, 0, 0]);
+        true
+    }
+
+    #[inline]
+    pub(crate) fn clear(&mut self) {
+        self.block.publish(0);
+    }
+
+    #[inline]
+    fn publish(&mut self, head: [u8; 8]) {
+        self.head = head;
+        self.block.publish(u64::from_le_bytes(head));
+    }
+
+    pub(crate) fn method(&self) -> usize {
+        self.head[1].into()
+    }
+
+    pub(crate) fn is_grpc(&self) -> bool {
+        self.head[0] & GRPC != 0
+    }
+
+    pub(crate) fn request(&self) -> Option<RequestInfo> {
+        read(u64::from_le_bytes(self.head), self.block.body()).map(|(_, request)| request)
+    }
+}
+
+/// The start time and the request, from a head and a body that may be any bytes.
+pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, RequestInfo)> {
+    let [flags, method, id, path, route, 0, 0, 0] = head.to_le_bytes() else { return None };
+    (flags & IN_USE != 0).then_some(())?;
+    let (started, rest) = body.split_first_chunk::<IDS>()?;
+    let (ids, mut rest) = rest.split_first_chunk::<32>()?;
+    let mut text =
+        |len: u8| rest.split_off(..usize::from(len)).map(|text| String::from_utf8_lossy(text).into_owned());
+    let (id, path, route) = (text(id)?, text(path)?, text(route)?);
+    let ids = if flags & TRACED != 0 {
+        Some(TraceIds {
+            trace: u128::from_le_bytes(*ids.first_chunk()?),
+            span: u64::from_le_bytes(*ids[16..].first_chunk()?),
+            parent: u64::from_le_bytes(*ids.last_chunk()?),
+        })
+    } else {
+        let digits =
+            str::from_utf8(ids).ok().filter(|_| flags & QUOTED != 0 && ids.iter().all(u8::is_ascii_hexdigit));
+        digits.and_then(|hex| u128::from_str_radix(hex, 16).ok()).map(|trace| TraceIds {
+            trace,
+            span: 0,
+            parent: 0,
+        })
+    };
+    let request = RequestInfo {
+        method: METHODS.get(usize::from(method))?,
+        route: Some(route).filter(|route| !route.is_empty()),
+        path,
+        id: Some(id).filter(|id| !id.is_empty()),
+        grpc: flags & GRPC != 0,
+        ids: ids.filter(|ids| ids.trace != 0),
+    };
+    Some((Nanos::from_le_bytes(*started), request))
+}

@@ -1,0 +1,162 @@
+//! Encoded spans in the recorder: a cell for each open one, and pages of finished ones.
+
+use std::cell::RefCell;
+
+use super::{Holds, PAGE_WORDS, RECORDER, WORD, fill};
+use crate::{
+    pool::{Cache, Pool},
+    sys::memory::Block,
+};
+
+pub(super) const CELL_WORDS: usize = 64;
+/// The bytes of one record, framing included, that a cell has room for.
+pub(crate) const CELL_ROOM: usize = (CELL_WORDS - 1) * WORD;
+/// The bytes of records that a page has room for.
+pub(crate) const PAGE_ROOM: usize = (PAGE_WORDS - 2) * WORD;
+/// A record is two lengths, then the span's scope, then the span.
+pub(crate) const FRAMING: usize = 8;
+
+/// A span and its scope, both encoded.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Record<'a> {
+    pub(crate) scope: &'a [u8],
+    pub(crate) span: &'a [u8],
+}
+
+impl Record<'_> {
+    pub(crate) fn len(&self) -> usize {
+        FRAMING + self.scope.len() + self.span.len()
+    }
+
+    fn write(&self, room: &mut [u8]) {
+        let (framing, rest) = room.split_at_mut(FRAMING);
+        framing[..4].copy_from_slice(&(self.scope.len() as u32).to_le_bytes());
+        framing[4..].copy_from_slice(&(self.span.len() as u32).to_le_bytes());
+        let (scope, span) = rest.split_at_mut(self.scope.len());
+        scope.copy_from_slice(self.scope);
+        span.copy_from_slice(self.span);
+    }
+}
+
+/// The records in `bytes`, up to the first that does not fit them.
+pub(crate) fn records(mut bytes: &[u8]) -> impl Iterator<Item = Record<'_>> {
+    std::iter::from_fn(move || {
+        let mut length = || Some(u32::from_le_bytes(bytes.split_off(..4)?.try_into().ok()?) as usize);
+        let (scope, span) = (length()?, length().filter(|len| *len > 0)?);
+        Some(Record { scope: bytes.split_off(..scope)?, span: bytes.split_off(..span)? })
+    })
+    .fuse()
+}
+
+pub(crate) fn is_on() -> bool {
+    RECORDER.get().is_some()
+}
+
+/// How many more pages of finished spans the recorder can give.
+pub(crate) fn pages_left() -> usize {
+    RECORDER.get().map_or(0, |recorder| recorder.pages.lock().left[Holds::Spans as usize - 1])
+}
+
+/// Records the encoded resource that this worker's spans belong to.
+pub(crate) fn set_resource(resource: &[u8]) {
+    if let Some(recorder) = RECORDER.get() {
+        fill(&mut recorder.resource.lock(), resource);
+    }
+}
+
+static IDLE_CELLS: Pool<Block> = Pool::new();
+
+thread_local! {
+    static CELLS: RefCell<Cache<Block>> = const { RefCell::new(Cache::new(&IDLE_CELLS)) };
+}
+
+/// An open span's record, which lasts until this is dropped.
+#[derive(Debug)]
+pub(crate) struct Cell(Option<Block>);
+
+impl Cell {
+    /// `None` if the recorder is full, or the record is longer than [`CELL_ROOM`].
+    pub(crate) fn new(record: Record<'_>) -> Option<Self> {
+        (record.len() <= CELL_ROOM).then_some(())?;
+        let grow = |idle: &mut Vec<Block>| {
+            let page = super::page(Holds::Cells).unwrap_or_default();
+            idle.extend(page.rchunks_exact_mut(CELL_WORDS).map(Block::over));
+        };
+        let mut block = CELLS.try_with(|cells| cells.borrow_mut().take(grow)).ok()??;
+        record.write(&mut block.body_mut()[..record.len()]);
+        block.publish(record.len() as u64);
+        Some(Self(Some(block)))
+    }
+}
+
+impl Drop for Cell {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(|block| block.publish(0));
+        let _ = CELLS.try_with(|cells| self.0.take().map(|block| cells.borrow_mut().give(block)));
+        self.0.take().into_iter().for_each(|block| IDLE_CELLS.give(block));
+    }
+}
+
+/// Finished spans, first in, first out. The head has the range of the body that is not acknowledged.
+#[derive(Debug)]
+pub(crate) struct Page {
+    block: Block,
+    start: usize,
+    end: usize,
+    /// Whether its spans belong to notes.
+    pub(crate) notes: bool,
+}
+
+const OFFSET_BITS: u32 = 31;
+
+/// The start, the end and whether they are notes, of a page's head.
+#[cfg(feature = "supervisor")]
+pub(super) fn read_page_head(head: u64) -> (usize, usize, bool) {
+    let offset = |bits: u64| (bits & ((1 << OFFSET_BITS) - 1)) as usize;
+    (offset(head), offset(head >> OFFSET_BITS), head >> (2 * OFFSET_BITS) != 0)
+}
+
+impl Page {
+    /// A page with room for a record of `len` bytes; shared if it is of the usual size and one is left.
+    pub(crate) fn new(len: usize) -> Self {
+        let shared = (len <= PAGE_ROOM).then(|| super::page(Holds::Spans)).flatten();
+        let block = shared.map_or_else(|| Block::on_heap(len.max(PAGE_ROOM)), Block::over);
+        Self { block, start: 0, end: 0, notes: false }
+    }
+
+    pub(crate) fn is_shared(&self) -> bool {
+        !self.block.is_on_heap()
+    }
+
+    pub(crate) fn size(&self) -> usize {
+        self.block.body().len()
+    }
+
+    pub(crate) fn push(&mut self, record: Record<'_>) -> bool {
+        let Some(room) = self.block.body_mut().get_mut(self.end..self.end + record.len()) else {
+            return false;
+        };
+        record.write(room);
+        self.end += record.len();
+        self.publish();
+        true
+    }
+
+    pub(crate) fn bytes(&self) -> &[u8] {
+        &self.block.body()[self.start..self.end]
+    }
+
+    /// Forgets the first `len` bytes, which must be whole records.
+    pub(crate) fn forget(&mut self, len: usize) {
+        self.start += len;
+        if self.start == self.end {
+            (self.start, self.end) = (0, 0);
+        }
+        self.publish();
+    }
+
+    fn publish(&mut self) {
+        let notes = u64::from(self.notes) << (2 * OFFSET_BITS);
+        self.block.publish(self.start as u64 | (self.end as u64) << OFFSET_BITS | notes);
+    }
+}

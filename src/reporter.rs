@@ -1,0 +1,93 @@
+//! The thread that symbolizes notes and hands them to their sinks: the trace, the log, the observers.
+
+use std::{
+    panic::{self, AssertUnwindSafe},
+    sync::{Arc, LazyLock, Once, mpsc},
+};
+
+use tracing::Level;
+
+use crate::{
+    flight::case::Case,
+    log,
+    note::{Cause, Note},
+    stack::Symbols,
+    state::{WorkerState, cap::Caps, events::RequestEvent, phase::Reason},
+    sync,
+};
+
+type Job = Box<dyn FnOnce(&mut Symbols) + Send>;
+
+/// Unbounded, because a note is never dropped; each holds a slot, as its request did.
+static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
+    let (sender, jobs) = mpsc::channel::<Job>();
+    sync::spawn("reporter", move || {
+        let mut symbols = Symbols::default();
+        for job in jobs {
+            // A span processor of the application's may panic, and the next note must still go out.
+            let _ = panic::catch_unwind(AssertUnwindSafe(|| job(&mut symbols)));
+        }
+    });
+    sender
+});
+
+/// Runs `job` after everything that was handed to the reporter before it.
+pub(crate) fn run(job: impl FnOnce(&mut Symbols) + Send + 'static) {
+    let _ = JOBS.send(Box::new(job));
+}
+
+/// Reads the program's debug information ahead of the first note. A worker that is never slow never does.
+pub(crate) fn warm() {
+    static WARMED: Once = Once::new();
+    WARMED.call_once(|| run(Symbols::warm));
+}
+
+pub(crate) fn submit(case: Case) {
+    let retiring = case.retires.then(|| case.worker.clone());
+    run(move |symbols| {
+        let Case { mut note, capture, trace, worker, grave, retires, claim: _claim } = case;
+        capture.write(&mut note, symbols);
+        match trace {
+            Some(trace) => trace.note(&mut note, true),
+            None => worker.sink.get().into_iter().for_each(|sink| sink.note(&note)),
+        }
+        publish(&worker, note, grave, retires);
+    });
+    // A job of its own: after the span has ended, and whatever became of that.
+    if let Some(worker) = retiring {
+        run(move |_| worker.retire(Reason::Threshold));
+    }
+}
+
+/// For a client that left early: no news, so only a sampled span and the observers hear of it.
+pub(crate) fn submit_quietly(mut case: Case) {
+    case.trace.iter().for_each(|trace| trace.note(&mut case.note, false));
+    observe(&case.worker, &Arc::new(case.note));
+}
+
+/// Hands a finished note to the log, `/status` and the observers. One that is `exempt` passes the cap.
+pub(crate) fn publish(worker: &Arc<WorkerState>, note: Note, grave: bool, exempt: bool) {
+    let note = Arc::new(note);
+    if log_note(&note, (!exempt).then_some(&worker.caps), grave) {
+        worker.update(|life| life.remember(note.clone()));
+    }
+    observe(worker, &note);
+}
+
+/// Logs the note unless `caps` forbid it, and says whether it did.
+pub(crate) fn log_note(note: &Note, caps: Option<&Caps>, grave: bool) -> bool {
+    let allowed = caps.is_none_or(|caps| caps.allows_record(grave));
+    if allowed {
+        let mild = matches!(note.cause, Cause::Cancelled | Cause::Slow);
+        log::record(if mild { Level::WARN } else { Level::ERROR }, note.to_string(), note.ids());
+    }
+    allowed
+}
+
+fn observe(worker: &WorkerState, note: &Arc<Note>) {
+    if let Some((events, event)) =
+        worker.events.get().and_then(|events| Some((events, RequestEvent::of_note(note)?)))
+    {
+        let _ = events.send(event);
+    }
+}

@@ -1,0 +1,217 @@
+//! A connection's task.
+
+use std::{
+    cell::RefCell,
+    convert::Infallible,
+    future::poll_fn,
+    io,
+    net::SocketAddr,
+    pin::{Pin, pin},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    task::{Context, Poll, Wake, Waker},
+    time::{Duration, Instant},
+};
+
+use axum::{Router, extract::ConnectInfo};
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper_util::{
+    rt::{TokioExecutor, TokioIo},
+    server::conn::auto,
+};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    task::unconstrained,
+};
+use tower_service::Service;
+
+use super::{
+    closing::{Decision, Drain, Limits},
+    exchange::Exchange,
+    line::{Connection, Line},
+    response::{Responding, Sending},
+    socket::Stream,
+};
+use crate::{
+    clock::{self, NEVER},
+    flight::Ticket,
+    state::{WorkerState, phase::Phase, sink::Peer},
+    timeout::Handoff,
+};
+
+/// The largest request head. A larger one is answered 431.
+const LARGEST_HEAD: usize = 64 << 10;
+
+type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
+
+/// The application's step between accepting a connection and serving it.
+#[derive(Clone)]
+pub(crate) struct Wrap(Arc<dyn Fn(Arc<Shared>, Connection) -> Task + Send + Sync>);
+
+impl Wrap {
+    pub(crate) fn new<F, S>(wrap: impl Fn(Connection) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = io::Result<S>> + Send + 'static,
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    {
+        let wrap = Arc::new(wrap);
+        Self(Arc::new(move |shared, connection| {
+            let (wrap, line) = (wrap.clone(), connection.0.clone());
+            Box::pin(async move {
+                let wrapped = drive(&line, shared.limits, pin!(wrap(connection)), |_| {}).await;
+                if let Some(Ok(io)) = wrapped {
+                    serve(shared, line, io).await;
+                }
+            })
+        }))
+    }
+}
+
+/// What all of a worker's connections use.
+pub(super) struct Shared {
+    worker: Arc<WorkerState>,
+    app: Router,
+    wrap: Option<Wrap>,
+    http: auto::Builder<TokioExecutor>,
+    limits: Limits,
+}
+
+impl Shared {
+    pub(super) fn new(worker: Arc<WorkerState>, app: Router, wrap: Option<Wrap>) -> Self {
+        let mut http = auto::Builder::new(TokioExecutor::new());
+        // hyper's own header timeout sets a timer for each request, and also closes idle connections.
+        http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
+        http.http2().enable_connect_protocol().max_header_list_size(LARGEST_HEAD as u32);
+        let limits = Limits {
+            header: clock::limit(worker.settings.header_timeout),
+            idle: clock::limit(worker.settings.idle_timeout),
+        };
+        Self { worker, app, wrap, http, limits }
+    }
+}
+
+pub(super) fn start(shared: &Arc<Shared>, stream: Box<dyn Stream>, address: Option<SocketAddr>) {
+    let connection = Line::open(&shared.worker, stream, Peer { address, secure: shared.wrap.is_some() });
+    match &shared.wrap {
+        Some(wrap) => tokio::spawn(wrap.0(shared.clone(), connection)),
+        None => tokio::spawn(serve(shared.clone(), connection.0.clone(), connection)),
+    };
+}
+
+async fn serve(
+    shared: Arc<Shared>,
+    line: Arc<Line>,
+    io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+) {
+    let requests = Requests { app: RefCell::new(shared.app.clone()), line: line.clone() };
+    {
+        let http = pin!(shared.http.serve_connection_with_upgrades(TokioIo::new(io), requests));
+        drive(&line, shared.limits, http, |http| http.graceful_shutdown()).await;
+    }
+    line.leave_http();
+}
+
+/// Polls `work` until it ends, or the connection is to be closed. `wind` says that no more requests are taken.
+async fn drive<F: Future>(
+    line: &Arc<Line>,
+    limits: Limits,
+    mut work: Pin<&mut F>,
+    wind: fn(Pin<&mut F>),
+) -> Option<F::Output> {
+    let mut timer = pin!(tokio::time::sleep(Duration::from_secs(3600)));
+    // Unconstrained: a poll that tokio's budget turned away would not be repeated, and leave no waker.
+    let mut draining = pin!(unconstrained(line.worker.reached(Phase::Draining)));
+    let mut exiting = pin!(line.worker.reached(Phase::Exiting));
+    let (mut drain, mut wound, mut relay) = (None, false, None);
+    poll_fn(|cx| {
+        let first = relay.is_none();
+        let relay = relay.get_or_insert_with(|| {
+            line.task.get_or_init(|| cx.waker().clone());
+            Waker::from(Arc::new(Relay { task: cx.waker().clone(), apart: line.apart.clone() }))
+        });
+        let mut relayed = Context::from_waker(relay);
+        if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
+            return Poll::Ready(Some(output));
+        }
+        // A task's waker never changes, so the rest is polled only when it has something to say.
+        if !(first || timer.is_elapsed() || line.worker.is_draining()) {
+            return Poll::Pending;
+        }
+        let now = clock::now();
+        if drain.is_none() && draining.as_mut().poll(cx).is_ready() {
+            let until = line.worker.read(|life| life.notice_until);
+            let left = until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()));
+            drain = Some(Drain { since: now, notice_until: now + clock::nanos(left) });
+        }
+        if drain.is_some() && exiting.as_mut().poll(cx).is_ready() {
+            return Poll::Ready(None);
+        }
+        let unflushed = line.wire.lock().unflushed;
+        let decision = line.usage.lock().decide(now, unflushed, limits, drain);
+        if !matches!(decision, Decision::Serve(_)) && !std::mem::replace(&mut wound, true) {
+            wind(work.as_mut());
+            if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
+                return Poll::Ready(Some(output));
+            }
+            // That poll may have read a request, so decide again.
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        let (Decision::Serve(again) | Decision::Wind(again)) = decision else { return Poll::Ready(None) };
+        let wait = Duration::from_nanos(if again == NEVER { 3600 * clock::SECOND } else { again - now });
+        timer.as_mut().reset(tokio::time::Instant::now() + wait);
+        if pin!(unconstrained(timer.as_mut())).poll(cx).is_ready() {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    })
+    .await
+}
+
+/// Wakes a connection's task so that a handler which then blocks cannot take it along.
+struct Relay {
+    task: Waker,
+    /// Whether handlers run in other tasks. Relaxed: set before the first of them is spawned.
+    apart: Arc<AtomicBool>,
+}
+
+impl Wake for Relay {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        self.task.wake_by_ref();
+        // tokio keeps the task that was woken last where no other thread can take it (tokio#4941).
+        // An empty one pushes ours out of there.
+        if self.apart.load(Ordering::Relaxed) && Ticket::current().is_some() {
+            drop(tokio::runtime::Handle::try_current().map(|runtime| runtime.spawn(async {})));
+        }
+    }
+}
+
+struct Requests {
+    /// A clone of the router for each connection, because calling it takes `&mut`.
+    app: RefCell<Router>,
+    line: Arc<Line>,
+}
+
+impl hyper::service::Service<Request<Incoming>> for Requests {
+    type Response = Response<Sending>;
+    type Error = Infallible;
+    type Future = Responding;
+
+    fn call(&self, mut request: Request<Incoming>) -> Responding {
+        let token = Exchange::begin(&self.line, &request);
+        self.line.apart.store(token.0.apart, Ordering::Relaxed);
+        let extensions = request.extensions_mut();
+        extensions.insert(Handoff(token.0.clone()));
+        if let Some(address) = self.line.peer.address {
+            extensions.insert(ConnectInfo(address));
+        }
+        Responding::new(self.app.borrow_mut().call(request), token)
+    }
+}

@@ -1,0 +1,201 @@
+//! One request and its response on a connection, and the watchdog's way to answer it.
+
+use std::{
+    fmt::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    task::Waker,
+    time::SystemTime,
+};
+
+use bytes::Bytes;
+use http::{Method, Request, Response, Version, header};
+
+use super::line::Line;
+use crate::{
+    clock::{self, NEVER},
+    flight::Answerer,
+    state::sink::Peer,
+    sync::Mutex,
+};
+
+pub(super) struct Exchange {
+    pub(super) line: Arc<Line>,
+    /// The handler runs in a task apart from the one that answers, because the watchdog cannot write
+    /// to this connection: it is HTTP/2, or wrapped.
+    pub(super) apart: bool,
+    pub(super) http2: bool,
+    is_head: bool,
+    is_connect: bool,
+    tokens: AtomicUsize,
+    // Relaxed: both are set while the handler runs, before its response is handed over.
+    subscribed: AtomicBool,
+    watching: AtomicBool,
+    answer: Mutex<Answer>,
+}
+
+enum Answer {
+    Awaited(Option<Waker>),
+    /// From the watchdog, for the answering task to pick up.
+    Left(Box<Response<Bytes>>),
+    Begun,
+    /// The client left first.
+    Unwanted,
+}
+
+/// The exchange counts as open on its connection while any of these exists.
+pub(super) struct Token(pub(super) Arc<Exchange>);
+
+impl Exchange {
+    pub(super) fn begin<B>(line: &Arc<Line>, request: &Request<B>) -> Token {
+        let http2 = request.version() == Version::HTTP_2;
+        let mut usage = line.usage.lock();
+        (usage.http2, usage.head_since, usage.listened) = (http2, NEVER, false);
+        usage.open += 1;
+        Token(Arc::new(Self {
+            line: line.clone(),
+            apart: http2 || line.peer.secure,
+            http2,
+            is_head: request.method() == Method::HEAD,
+            is_connect: request.method() == Method::CONNECT,
+            tokens: AtomicUsize::new(1),
+            subscribed: AtomicBool::new(false),
+            watching: AtomicBool::new(false),
+            answer: Mutex::new(Answer::Awaited(None)),
+        }))
+    }
+
+    /// The watchdog's response if it has left one; otherwise `waker` is woken when it does.
+    pub(super) fn left_response(&self, waker: &Waker) -> Option<Response<Bytes>> {
+        match &mut *self.answer.lock() {
+            Answer::Left(response) => return Some(std::mem::take(response)),
+            Answer::Awaited(Some(waiting)) => waiting.clone_from(waker),
+            answer => *answer = Answer::Awaited(Some(waker.clone())),
+        }
+        None
+    }
+
+    /// A response is about to be given to hyper.
+    pub(super) fn respond(&self, status: http::StatusCode) {
+        *self.answer.lock() = Answer::Begun;
+        let (subscribed, tunnel) =
+            (self.subscribed.load(Ordering::Relaxed), self.is_connect && status.is_success());
+        if subscribed || tunnel {
+            let mut usage = self.line.usage.lock();
+            usage.listening += usize::from(subscribed);
+            usage.watchers += usize::from(self.watching.load(Ordering::Relaxed));
+            usage.listened |= subscribed;
+            usage.tunnels |= tunnel;
+            drop(usage);
+            self.tell_draining_connection();
+        }
+    }
+
+    fn end(&self) {
+        let begun = matches!(std::mem::replace(&mut *self.answer.lock(), Answer::Unwanted), Answer::Begun);
+        let mut usage = self.line.usage.lock();
+        usage.open -= 1;
+        usage.quiet_since = clock::now();
+        if begun && self.subscribed.load(Ordering::Relaxed) {
+            usage.listening -= 1;
+            usage.watchers -=
+                usize::from(self.watching.load(Ordering::Relaxed) && !self.line.worker.is_draining());
+        }
+        drop(usage);
+        self.tell_draining_connection();
+    }
+
+    fn tell_draining_connection(&self) {
+        self.line
+            .task
+            .get()
+            .filter(|_| self.line.worker.is_draining())
+            .into_iter()
+            .for_each(Waker::wake_by_ref);
+    }
+
+    fn render(&self, response: &Response<Bytes>) -> Vec<u8> {
+        let mut head = format!("HTTP/1.1 {}\r\n", response.status());
+        let date = httpdate::fmt_http_date(SystemTime::now());
+        let _ = write!(
+            head,
+            "connection: close\r\ncontent-length: {}\r\ndate: {date}\r\n",
+            response.body().len()
+        );
+        let mut bytes = head.into_bytes();
+        for (name, value) in
+            response.headers().iter().filter(|(name, _)| ![header::CONNECTION, header::DATE].contains(name))
+        {
+            bytes.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+        }
+        bytes.extend(b"\r\n");
+        bytes.extend(response.body().iter().filter(|_| !self.is_head));
+        bytes
+    }
+}
+
+impl Answerer for Exchange {
+    fn peer(&self) -> Peer {
+        self.line.peer
+    }
+
+    fn answer(&self, mut response: Response<Bytes>) {
+        // Held throughout, so that the handler's own response cannot begin meanwhile.
+        let mut answer = self.answer.lock();
+        let Answer::Awaited(waiting) = &mut *answer else { return };
+        if self.apart {
+            if self.is_head {
+                response.body_mut().clear();
+            }
+            let waiting = waiting.take();
+            *answer = Answer::Left(Box::new(response));
+            drop(answer);
+            waiting.into_iter().for_each(Waker::wake);
+            return;
+        }
+        // Behind an earlier response that is still going out, this one has to wait for the thread.
+        let alone = self.line.usage.lock().open == 1;
+        let mut wire = self.line.wire.lock();
+        if alone && !wire.unflushed {
+            wire.take(&self.render(&response));
+        }
+    }
+
+    fn close_if_unanswered(&self) {
+        if matches!(*self.answer.lock(), Answer::Left(_)) {
+            self.line.wire.lock().take(&[]);
+        }
+    }
+
+    fn abandon(&self) {
+        if !self.apart {
+            let mut wire = self.line.wire.lock();
+            wire.take(&[]);
+            let _released = wire.hold.take();
+            drop(wire);
+        }
+    }
+
+    fn subscribe(&self, watching: bool) {
+        self.subscribed.store(true, Ordering::Relaxed);
+        self.watching.fetch_or(watching, Ordering::Relaxed);
+    }
+}
+
+impl Clone for Token {
+    fn clone(&self) -> Self {
+        // Relaxed here and AcqRel in `drop`, as for the count of an `Arc`.
+        self.0.tokens.fetch_add(1, Ordering::Relaxed);
+        Self(self.0.clone())
+    }
+}
+
+impl Drop for Token {
+    fn drop(&mut self) {
+        if self.0.tokens.fetch_sub(1, Ordering::AcqRel) == 1 {
+            self.0.end();
+        }
+    }
+}

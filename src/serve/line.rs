@@ -1,0 +1,168 @@
+//! A connection's socket and bookkeeping, shared by hyper, its requests and the watchdog.
+
+use std::{
+    fmt, io,
+    net::SocketAddr,
+    pin::Pin,
+    sync::{Arc, OnceLock, atomic::AtomicBool},
+    task::{Context, Poll, Waker},
+};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+use super::{closing::Usage, socket::Stream};
+use crate::{
+    clock,
+    state::{Hold, Holder, WorkerState, sink::Peer},
+    sync::Mutex,
+    sys,
+};
+
+pub(super) struct Line {
+    pub(super) worker: Arc<WorkerState>,
+    pub(super) peer: Peer,
+    pub(super) wire: Mutex<Wire>,
+    pub(super) usage: Mutex<Usage>,
+    /// The connection's task.
+    pub(super) task: OnceLock<Waker>,
+    /// Whether its handlers run in other tasks.
+    pub(super) apart: Arc<AtomicBool>,
+}
+
+/// Locked around each system call, which is how the watchdog's write cannot fall inside another.
+pub(super) struct Wire {
+    /// `None` once hyper has let go of it.
+    stream: Option<Box<dyn Stream>>,
+    /// Part of a response may be in a buffer above the socket, or half written.
+    pub(super) unflushed: bool,
+    /// The watchdog has had the last word.
+    taken: bool,
+    /// Keeps the drain waiting.
+    pub(super) hold: Option<Hold>,
+}
+
+impl Line {
+    pub(super) fn open(worker: &Arc<WorkerState>, stream: Box<dyn Stream>, peer: Peer) -> Connection {
+        let wire = Wire {
+            stream: Some(stream),
+            unflushed: false,
+            taken: false,
+            hold: Some(worker.hold(Holder::Server)),
+        };
+        let usage = Mutex::new(Usage::new(clock::now()));
+        Connection(Arc::new(Self {
+            worker: worker.clone(),
+            peer,
+            wire: Mutex::new(wire),
+            usage,
+            task: OnceLock::new(),
+            apart: Arc::default(),
+        }))
+    }
+
+    /// If the socket outlives HTTP it has been upgraded, and is waited for as a subscriber is.
+    pub(super) fn leave_http(&self) {
+        let mut wire = self.wire.lock();
+        let upgraded = wire.stream.is_some().then(|| self.worker.hold(Holder::Subscriber));
+        let _released = std::mem::replace(&mut wire.hold, upgraded);
+        drop(wire);
+    }
+}
+
+impl Wire {
+    /// Writes `last`, if the socket takes it at once, and ends the connection for the client.
+    pub(super) fn take(&mut self, last: &[u8]) {
+        if let Some(stream) = self.stream.as_ref().filter(|_| !self.taken) {
+            let _ = sys::process::write_now(stream.as_fd(), last);
+            let _ = rustix::net::shutdown(stream.as_fd(), rustix::net::Shutdown::Write);
+        }
+        self.taken = true;
+    }
+
+    fn io<T>(
+        &mut self,
+        poll: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        match self.stream.as_deref_mut().filter(|_| !self.taken) {
+            Some(stream) => poll(Pin::new(stream)),
+            None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
+        }
+    }
+}
+
+/// A connection as it was accepted, for [`Server::wrap_connections`](crate::Server::wrap_connections).
+pub struct Connection(pub(super) Arc<Line>);
+
+impl Connection {
+    /// The peer's address; `None` on a Unix socket.
+    #[must_use]
+    pub fn peer_addr(&self) -> Option<SocketAddr> {
+        self.0.peer.address
+    }
+
+    fn write<T>(
+        &self,
+        poll: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<io::Result<T>>,
+    ) -> Poll<io::Result<T>> {
+        let mut wire = self.0.wire.lock();
+        wire.unflushed = true;
+        wire.io(poll)
+    }
+}
+
+impl AsyncRead for Connection {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let before = buffer.filled().len();
+        let polled = self.0.wire.lock().io(|stream| stream.poll_read(cx, buffer));
+        if buffer.filled().len() > before {
+            self.0.usage.lock().heard(clock::now);
+        }
+        polled
+    }
+}
+
+impl AsyncWrite for Connection {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        self.write(|stream| stream.poll_write(cx, bytes))
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        parts: &[io::IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        self.write(|stream| stream.poll_write_vectored(cx, parts))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    /// The layers above flush this only once their own buffers are empty, and a socket has none.
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.wire.lock().unflushed = false;
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0.wire.lock().io(|stream| stream.poll_shutdown(cx))
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        let mut wire = self.0.wire.lock();
+        let _closed = (wire.stream.take(), wire.hold.take());
+        drop(wire);
+    }
+}
+
+impl fmt::Debug for Connection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Connection").field("peer", &self.peer_addr()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,137 @@
+//! A response on its way to hyper: its future and its body, which keep their exchange open.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use axum::{body::Body, routing::future::RouteFuture};
+use bytes::{Buf, Bytes};
+use http::{HeaderValue, Response, StatusCode, header};
+use http_body::{Frame, SizeHint};
+use pin_project::pin_project;
+use tokio::task::JoinHandle;
+
+use super::exchange::Token;
+use crate::{note::Cause, reply::Verdict};
+
+#[pin_project]
+pub(super) struct Responding {
+    #[pin]
+    handler: Handler,
+    token: Option<Token>,
+}
+
+#[pin_project(project = HandlerProjection)]
+#[allow(clippy::large_enum_variant, reason = "boxing would cost each request an allocation")]
+enum Handler {
+    Here(#[pin] RouteFuture<Infallible>),
+    Apart(Task),
+}
+
+/// Cancels the handler when the client leaves, as dropping its future would.
+struct Task(JoinHandle<Result<Response<Body>, Infallible>>);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Responding {
+    pub(super) fn new(handler: RouteFuture<Infallible>, token: Token) -> Self {
+        let handler =
+            if token.0.apart { Handler::Apart(Task(tokio::spawn(handler))) } else { Handler::Here(handler) };
+        Self { handler, token: Some(token) }
+    }
+}
+
+impl Future for Responding {
+    type Output = Result<Response<Sending>, Infallible>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
+        let Ok(mut response) = match this.handler.project() {
+            HandlerProjection::Here(handler) => ready!(handler.poll(cx)),
+            HandlerProjection::Apart(task) => match Pin::new(&mut task.0).poll(cx) {
+                // The layer answers a handler's panic, so this is one in a destructor.
+                Poll::Ready(joined) => joined.unwrap_or_else(|_| {
+                    Ok(Verdict { cause: Cause::Panic, upload: false, grpc: false }
+                        .response(None)
+                        .map(Body::from))
+                }),
+                Poll::Pending => match exchange.left_response(cx.waker()) {
+                    Some(response) => Ok(response.map(Body::from)),
+                    None => return Poll::Pending,
+                },
+            },
+        };
+        exchange.respond(response.status());
+        let status = response.status();
+        let last = exchange.line.worker.is_draining() || status == StatusCode::REQUEST_TIMEOUT;
+        if last && !exchange.http2 && status != StatusCode::SWITCHING_PROTOCOLS {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        let token = this.token.take().expect("the token was just borrowed");
+        Poll::Ready(Ok(response.map(|body| Sending { body, token })))
+    }
+}
+
+pub(super) struct Sending {
+    body: Body,
+    token: Token,
+}
+
+impl http_body::Body for Sending {
+    type Data = Chunk;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Chunk>, axum::Error>>> {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        polled.map_ok(|frame| {
+            frame.map_data(|bytes| Chunk { bytes, _token: self.token.0.http2.then(|| self.token.clone()) })
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        // hyper has the end of the response in its buffer, or is about to.
+        if !self.token.0.http2 {
+            self.token.0.line.wire.lock().unflushed = true;
+        }
+    }
+}
+
+/// HTTP/2 holds a body's bytes back for flow control, long after it has dropped the body.
+pub(super) struct Chunk {
+    bytes: Bytes,
+    _token: Option<Token>,
+}
+
+impl Buf for Chunk {
+    fn remaining(&self) -> usize {
+        self.bytes.remaining()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.bytes.chunk()
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}

@@ -1,0 +1,153 @@
+//! Wiring: `serve`, `run`, and a worker's life under them.
+
+mod handle;
+mod life;
+#[cfg(feature = "supervisor")]
+mod run;
+
+use std::{fmt, io, os::fd::AsFd, process::ExitCode, time::Duration};
+
+use bytes::Bytes;
+pub use handle::Handle;
+use http::{Response, request::Parts};
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::{
+    App, BoxError, Connection, Error, Limit, Settings, Signal, Worker,
+    config::for_each_setting,
+    serve::{Wrap, socket::Bound},
+    timeout::Rules,
+    worker,
+};
+
+/// Serves `app` in this process, in place of `axum::serve`, with settings from the environment.
+///
+/// Short for [`Server::serve`], which also takes telemetry and exit hooks.
+///
+/// # Errors
+/// If a `LASTWORDS_*` variable or the listener cannot be used.
+pub async fn serve(listener: impl AsFd, app: impl App) -> Result<ExitCode, Error> {
+    Server::new().with_env()?.serve(listener, async |_| Ok(app)).await
+}
+
+/// Builds a server, and then [`serve`](Self::serve)s it in this process or [`run`](Self::run)s it as
+/// supervised worker processes. Both apply the [`TimeoutLayer`](crate::TimeoutLayer) themselves.
+#[derive(Default)]
+#[must_use]
+pub struct Server {
+    settings: Settings,
+    rules: Rules,
+    wrap: Option<Wrap>,
+    left_signals: Vec<Signal>,
+    handle: Handle,
+    #[cfg(feature = "otel")]
+    telemetry: Option<crate::otel::Telemetry>,
+    #[cfg(feature = "supervisor")]
+    hooks: worker::hooks::Hooks,
+}
+
+macro_rules! setters {
+    ($($(#[$doc:meta])* $name:ident($argument:ty): $kind:ident = $default:expr;)*) => {
+        /// The methods of [`Settings`].
+        impl Server {$(
+            $(#[$doc])*
+            pub fn $name(mut self, value: $argument) -> Self {
+                self.settings = self.settings.$name(value);
+                self
+            }
+        )*}
+    };
+}
+for_each_setting!(setters);
+
+impl Server {
+    /// A server with the default settings.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Reads the `LASTWORDS_*` variables, which override what was set before.
+    ///
+    /// # Errors
+    /// If a value cannot be read. The message names the variable and the value.
+    pub fn with_env(mut self) -> Result<Self, Error> {
+        self.settings = self.settings.with_env()?;
+        Ok(self)
+    }
+
+    /// Traces the requests, and flushes when a worker or the supervisor exits.
+    #[cfg(feature = "otel")]
+    pub fn telemetry(mut self, telemetry: crate::otel::Telemetry) -> Self {
+        self.telemetry = Some(telemetry);
+        self
+    }
+
+    /// See [`TimeoutLayer::budget`](crate::TimeoutLayer::budget).
+    pub fn budget(mut self, rule: impl Fn(&Parts) -> Limit + Send + Sync + 'static) -> Self {
+        self.rules.set_rule(rule);
+        self
+    }
+
+    /// See [`TimeoutLayer::timeout_response`](crate::TimeoutLayer::timeout_response).
+    pub fn timeout_response(mut self, response: Response<impl Into<Bytes>>) -> Self {
+        self.rules.set_response(response);
+        self
+    }
+
+    /// Passes each accepted connection through `wrap`, typically a TLS handshake. It runs in the
+    /// connection's own task, within `header_timeout`. Spans then have `url.scheme = https`.
+    pub fn wrap_connections<F, S>(mut self, wrap: impl Fn(Connection) -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = io::Result<S>> + Send + 'static,
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    {
+        self.wrap = Some(Wrap::new(wrap));
+        self
+    }
+
+    /// Installs no handler for `signal`, in the supervisor or in a worker.
+    pub fn leave_signal(mut self, signal: Signal) -> Self {
+        self.left_signals.push(signal);
+        self
+    }
+
+    /// A handle that stops the server or changes its settings while it runs.
+    #[must_use]
+    pub fn handle(&self) -> Handle {
+        self.handle.clone()
+    }
+
+    /// Serves the application that `boot` makes, in this process and on the calling runtime, until a
+    /// stop signal or until the worker retires. Then come the drain, the hooks and the flush.
+    ///
+    /// The status is a failure if the worker quit by itself. If a thread is blocked or the drain was
+    /// cut, this does not return but ends the process with that status, because dropping the runtime
+    /// could wait for ever.
+    ///
+    /// # Errors
+    /// If `boot` fails, or `listener` or `health_listen` cannot be used.
+    pub async fn serve<A, F>(
+        self,
+        listener: impl AsFd,
+        boot: impl FnOnce(Worker) -> F,
+    ) -> Result<ExitCode, Error>
+    where
+        A: App,
+        F: Future<Output = Result<A, BoxError>>,
+    {
+        let bound = listener.as_fd().try_clone_to_owned().and_then(Bound::from_fd);
+        drop(listener);
+        let bound = bound.map_err(Error::io("use the listening socket"))?;
+        let worker = self.lone_worker(&bound)?;
+        self.live(worker, bound, boot).await
+    }
+}
+
+impl fmt::Debug for Server {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Server")
+            .field("settings", &self.settings)
+            .field("rules", &self.rules)
+            .finish_non_exhaustive()
+    }
+}

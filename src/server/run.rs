@@ -1,0 +1,150 @@
+//! `run`: the same program as a supervisor, as one of its workers, or alone.
+
+use std::{num::NonZero, process::ExitCode, thread};
+
+use super::Server;
+use crate::{
+    App, BoxError, Error, Reason, Signal, Worker, log,
+    serve::socket::Bound,
+    supervisor::{self, link::Link},
+    sys,
+    worker::{self, signals},
+};
+
+impl Server {
+    /// Adds an exit hook of the supervisor's. It runs once, after the last worker is gone, and is told
+    /// why the server stops. With `workers = 0` it runs after the worker's own hooks.
+    pub fn on_supervisor_exit<F>(
+        self,
+        name: impl Into<String>,
+        hook: impl FnOnce(Reason) -> F + Send + 'static,
+    ) -> Self
+    where
+        F: Future<Output = ()>,
+    {
+        self.hooks.add(name.into(), hook);
+        self
+    }
+
+    /// Runs the server until it is stopped. Call it as the body of a plain `main`, outside any runtime.
+    ///
+    /// This process becomes the supervisor. It starts each worker by executing the program again, so
+    /// everything before this call runs in every process, and `boot` runs in every worker: on a new
+    /// runtime, while the worker that it replaces still serves.
+    ///
+    /// ```no_run
+    /// use axum::{Router, routing::get};
+    ///
+    /// fn main() -> Result<std::process::ExitCode, lastwords::Error> {
+    ///     lastwords::Server::new().term_on_timeout(1).with_env()?.run(async |worker| {
+    ///         worker.on_exit("goodbye", async |reason| println!("quitting: {reason}"));
+    ///         Ok(Router::new().route("/", get(async || "hello")))
+    ///     })
+    /// }
+    /// ```
+    ///
+    /// # Errors
+    /// If an address cannot be used, or no worker ever boots.
+    pub fn run<A, F>(self, boot: impl FnOnce(Worker) -> F) -> Result<ExitCode, Error>
+    where
+        A: App,
+        F: Future<Output = Result<A, BoxError>>,
+    {
+        if tokio::runtime::Handle::try_current().is_ok() {
+            return Err(Error::Setup(
+                "Server::run makes its own runtime; take #[tokio::main] off main, or use Server::serve"
+                    .to_owned(),
+            ));
+        }
+        let result = match Link::inherited() {
+            Ok(Some(inherited)) => self.run_supervised(inherited, boot),
+            Ok(None) => self.run_first(boot),
+            Err(error) => Err(error),
+        };
+        log::flush();
+        result
+    }
+
+    /// In the process that the user started.
+    fn run_first<A, F>(self, boot: impl FnOnce(Worker) -> F) -> Result<ExitCode, Error>
+    where
+        A: App,
+        F: Future<Output = Result<A, BoxError>>,
+    {
+        let activated =
+            sys::process::activated_socket().and_then(|socket| socket.map(Bound::from_fd).transpose());
+        let listener = match activated.map_err(Error::io("use the socket from systemd"))? {
+            Some(listener) => listener,
+            None => Bound::to("listen", &self.settings.listen)?,
+        };
+        if self.settings.workers > 0 {
+            worker::check(&self.settings);
+            return supervisor::run(supervisor::Setup {
+                #[cfg(feature = "otel")]
+                sink: self.telemetry.as_ref().and_then(|telemetry| telemetry.sink()),
+                #[cfg(not(feature = "otel"))]
+                sink: None,
+                wishes: self.handle.wishes(),
+                settings: self.settings,
+                left_signals: self.left_signals,
+                hooks: self.hooks,
+                listener,
+            });
+        }
+        let worker = self.lone_worker(&listener)?;
+        worker.parts.hooks.take_from(&self.hooks);
+        signals::listen(&[Signal::Hup, Signal::Ttin, Signal::Ttou], &self.left_signals, |signal| {
+            log::warn(format!(
+                "{} is ignored, because with workers = 0 there is no supervisor",
+                signal.as_str()
+            ));
+        })?;
+        self.block_on(worker, listener, boot)
+    }
+
+    fn run_supervised<A, F>(
+        self,
+        (link, listener): (Link, Bound),
+        boot: impl FnOnce(Worker) -> F,
+    ) -> Result<ExitCode, Error>
+    where
+        A: App,
+        F: Future<Output = Result<A, BoxError>>,
+    {
+        let worker = self.worker(Some(link.index()));
+        let state = worker.state.clone();
+        state.update(|life| life.owns_process = true);
+        // A terminal sends the others to the whole group, and they are the supervisor's to act on.
+        signals::listen(&Signal::ALL, &self.left_signals, move |signal| {
+            if matches!(signal, Signal::Term | Signal::Quit) {
+                state.retire(Reason::Signal(signal));
+            }
+        })?;
+        let reporting = link.start(&worker)?;
+        let result = self.block_on(worker, listener, boot);
+        reporting.send();
+        // The supervisor reports the error.
+        Ok(result.unwrap_or(ExitCode::FAILURE))
+    }
+
+    fn block_on<A, F>(
+        self,
+        worker: Worker,
+        listener: Bound,
+        boot: impl FnOnce(Worker) -> F,
+    ) -> Result<ExitCode, Error>
+    where
+        A: App,
+        F: Future<Output = Result<A, BoxError>>,
+    {
+        let cores = thread::available_parallelism().map_or(1, NonZero::get);
+        let threads = self.settings.threads.unwrap_or((cores / self.settings.workers.max(1)).max(2));
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
+        let runtime = runtime.map_err(Error::io("start the runtime"))?;
+        let result = runtime.block_on(self.live(worker, listener, boot));
+        // Dropping it would wait for blocked threads.
+        runtime.shutdown_background();
+        result
+    }
+}

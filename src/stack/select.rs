@@ -1,0 +1,125 @@
+//! Which frames of a stack are worth reading: the application's, and the library call they were in.
+
+use crate::note::Frame;
+
+/// Where Cargo, rustc and vendoring tools keep packages that are not the application's.
+const LIBRARY_PLACES: [&str; 7] =
+    ["/registry/src/", "/git/checkouts/", "/vendor/", "/rustc/", "/rust/deps/", "/rustlib/", "-vendor-"];
+
+/// Crates that run a handler and never are one; all that a build without file names can go by.
+const RUNTIME: [&str; 24] = [
+    "std",
+    "core",
+    "alloc",
+    "lastwords",
+    "tokio",
+    "tokio_util",
+    "mio",
+    "hyper",
+    "hyper_util",
+    "h2",
+    "http",
+    "http_body",
+    "http_body_util",
+    "axum",
+    "axum_core",
+    "tonic",
+    "tower",
+    "tower_http",
+    "tower_service",
+    "tracing",
+    "futures_util",
+    "futures_core",
+    "futures_channel",
+    "reqwest",
+];
+
+/// Library frames that only pass a call on, and say nothing about what is awaited.
+const GLUE: [&str; 9] = [
+    "core::pin::",
+    "core::future::",
+    "core::ops::",
+    "core::task::",
+    "core::panic",
+    "tracing::",
+    "maybe_done::",
+    "poll_fn::",
+    "lastwords::sys::",
+];
+
+/// The most frames shown of one stack.
+const SHOWN: usize = 48;
+
+/// The stacks that say something, without repeats. Those with application frames hide those without.
+pub(super) fn readable(stacks: impl Iterator<Item = Vec<Frame>>) -> Vec<Vec<Frame>> {
+    let mut kept: Vec<Vec<Frame>> = Vec::new();
+    for stack in stacks.map(trim) {
+        if !stack.is_empty() && !kept.contains(&stack) {
+            kept.push(stack);
+        }
+    }
+    if kept.iter().flatten().any(|frame| frame.application) {
+        kept.retain(|stack| stack.iter().any(|frame| frame.application));
+    }
+    kept
+}
+
+fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
+    // What called the layer is the same for every request.
+    if let Some(layer) = frames.iter().rposition(|frame| frame.function.contains("lastwords::flight::")) {
+        frames.truncate(layer);
+    }
+    // Even without debug information, a build has the file names of the standard library.
+    let by_file = frames.iter().any(|frame| frame.file.as_deref().is_some_and(is_application_file));
+    for frame in &mut frames {
+        frame.application = match &frame.file {
+            Some(file) => is_application_file(file),
+            None => !by_file && crate_of(&frame.function).is_some_and(|name| !RUNTIME.contains(&name)),
+        };
+    }
+    let is_glue = |frame: &Frame| GLUE.iter().any(|glue| self_type(&frame.function).contains(glue));
+    let innermost = frames.iter().position(|frame| frame.application);
+    let mut shown: Vec<Frame> = match innermost {
+        Some(innermost) => {
+            let call = frames[..innermost].iter().rev().find(|frame| !is_glue(frame)).cloned();
+            call.into_iter().chain(frames.into_iter().filter(|frame| frame.application)).collect()
+        }
+        None => frames.into_iter().filter(|frame| !is_glue(frame)).collect(),
+    };
+    for frame in &mut shown {
+        frame.function = frame.function.replace("::{{closure}}", "");
+        if !frame.application {
+            frame.file = frame.file.as_deref().map(|file| within_package(file).to_owned());
+        }
+    }
+    shown.dedup();
+    shown.truncate(SHOWN);
+    shown
+}
+
+fn is_application_file(file: &str) -> bool {
+    let ours = file.starts_with(concat!(env!("CARGO_MANIFEST_DIR"), "/src/"));
+    // A package has a `src` of its own, which tells it from the application's module `vendor`.
+    let packaged = |place: &&str| file.split_once(place).is_some_and(|(_, rest)| rest.contains("/src/"));
+    let library = file.starts_with("library/")
+        || file.contains("cargo/registry/")
+        || LIBRARY_PLACES.iter().any(packaged);
+    file.ends_with(".rs") && !ours && !library
+}
+
+/// Of `<a::B as c::D>::e`, the `a::B`.
+fn self_type(function: &str) -> &str {
+    function.split(" as ").next().unwrap_or(function).trim_start_matches(['<', '&'])
+}
+
+fn crate_of(function: &str) -> Option<&str> {
+    let (name, _) = self_type(function).split_once("::")?;
+    let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
+    (plain && !name.starts_with("__")).then_some(name)
+}
+
+/// A library's file from its package's folder on: `tokio-1.55.1/src/time/sleep.rs`.
+fn within_package(file: &str) -> &str {
+    let package = file.rfind("/src/").and_then(|source| file[..source].rfind('/'));
+    package.map_or(file, |slash| &file[slash + 1..])
+}

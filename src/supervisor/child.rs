@@ -1,0 +1,196 @@
+//! A worker process, as its supervisor holds it.
+
+use std::{
+    env,
+    fs::File,
+    io::{self, IoSlice},
+    mem::MaybeUninit,
+    net::Shutdown,
+    os::{
+        fd::{AsFd, BorrowedFd, OwnedFd},
+        unix::{net::UnixStream, process::CommandExt},
+    },
+    path::{self, PathBuf},
+    process::Command,
+    time::Instant,
+};
+
+use rustix::{
+    net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags},
+    process::{Pid, Signal, WaitStatus},
+};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    sync::{mpsc, watch},
+};
+
+use super::{
+    policy::{Id, Offence},
+    protocol::{self, Orders, ROLE, Report, VERSION},
+};
+use crate::{log, sys};
+
+/// A program that stays the same whatever happens to its file.
+#[derive(Debug)]
+pub(super) struct Program {
+    file: File,
+    path: PathBuf,
+}
+
+impl Program {
+    pub(super) fn running() -> io::Result<Self> {
+        Self::at(sys::running_image()?)
+    }
+
+    pub(super) fn at(path: PathBuf) -> io::Result<Self> {
+        Ok(Self { file: File::open(&path)?, path })
+    }
+
+    /// Where a deployment puts a new version: the path that this program was started by, with its
+    /// links unresolved, because deployments switch links.
+    pub(super) fn home() -> io::Result<PathBuf> {
+        let (running, named) =
+            (env::current_exe()?, PathBuf::from(env::args_os().next().unwrap_or_default()));
+        let candidates: Vec<_> = match named.components().count() {
+            1 => env::split_paths(&env::var_os("PATH").unwrap_or_default())
+                .map(|folder| folder.join(&named))
+                .collect(),
+            _ => vec![named],
+        };
+        let found = candidates.into_iter().find(|path| path.canonicalize().is_ok_and(|real| real == running));
+        found.map_or(Ok(running), path::absolute)
+    }
+}
+
+/// What a worker says. `None` is the end of it.
+pub(super) type News = (Id, Option<Box<Report>>);
+
+#[derive(Debug)]
+pub(super) struct Child {
+    pub(super) pid: Pid,
+    pub(super) index: usize,
+    pub(super) born: Instant,
+    pub(super) memory: Option<File>,
+    pub(super) orders: watch::Sender<Orders>,
+    pub(super) report: Report,
+    pub(super) killed_for: Option<Offence>,
+    /// Once it has been reaped.
+    pub(super) exit: Option<(WaitStatus, std::time::SystemTime)>,
+    /// Once everything it said has been read.
+    pub(super) silent: bool,
+    socket: UnixStream,
+}
+
+impl Child {
+    pub(super) fn start(
+        id: Id,
+        program: &Program,
+        listener: BorrowedFd<'_>,
+        recorder_size: u64,
+        orders: Orders,
+        news: mpsc::Sender<News>,
+    ) -> io::Result<Self> {
+        let memory = (recorder_size > 0)
+            .then(|| sys::memory::create(recorder_size))
+            .transpose()
+            .unwrap_or_else(|error| {
+                log::warn(format!(
+                    "worker {} has no recorder, so if it is killed it leaves no notes: {error}",
+                    orders.index
+                ));
+                None
+            });
+        let (socket, theirs) = UnixStream::pair()?;
+        send(&socket, &[listener].into_iter().chain(memory.as_ref().map(AsFd::as_fd)).collect::<Vec<_>>())?;
+        socket.set_nonblocking(true)?;
+        let talk = tokio::net::UnixStream::from_std(socket.try_clone()?)?;
+
+        let mut arguments = env::args_os();
+        let mut command = Command::new(sys::process::executable(&program.file, &program.path));
+        command.arg0(arguments.next().unwrap_or_default()).args(arguments);
+        command.env(ROLE, format!("{VERSION}:{}:{}", std::process::id(), rustix::fs::fstat(&theirs)?.st_ino));
+        for of_systemd in ["NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_PID", "LISTEN_FDNAMES"] {
+            command.env_remove(of_systemd);
+        }
+        #[allow(clippy::zombie_processes, reason = "the supervisor reaps on SIGCHLD")]
+        let pid = Pid::from_child(&command.stdin(OwnedFd::from(theirs)).spawn()?);
+
+        let (index, orders) = (orders.index, watch::Sender::new(orders));
+        let (reports, commands) = talk.into_split();
+        tokio::spawn(command_it(commands, orders.subscribe()));
+        tokio::spawn(hear_it(id, reports, news));
+        let (born, report) = (Instant::now(), Report::default());
+        Ok(Self {
+            pid,
+            index,
+            born,
+            memory,
+            orders,
+            report,
+            killed_for: None,
+            exit: None,
+            silent: false,
+            socket,
+        })
+    }
+
+    pub(super) fn name(&self) -> String {
+        format!("worker {} (pid {})", self.index, self.pid.as_raw_nonzero())
+    }
+
+    pub(super) fn order(&self, change: impl FnOnce(&mut Orders)) {
+        self.orders.send_modify(change);
+    }
+
+    pub(super) fn kill(&mut self, offence: Offence) {
+        // Once it is reaped, the id may be another process's.
+        if self.exit.is_none() {
+            self.killed_for = Some(offence);
+            let _ = rustix::process::kill_process(self.pid, Signal::KILL);
+        }
+    }
+
+    pub(super) fn reaped(&mut self, status: WaitStatus) {
+        self.exit = Some((status, std::time::SystemTime::now()));
+        // A child of its own may hold the other end open. What it has sent can still be read.
+        let _ = self.socket.shutdown(Shutdown::Both);
+    }
+}
+
+/// How a process ended: `SIGKILL`, or `exit status 3`.
+pub(super) fn describe(status: WaitStatus) -> String {
+    match (status.terminating_signal(), status.exit_status()) {
+        (Some(signal), _) => signal_hook::low_level::signal_name(signal)
+            .map_or_else(|| format!("signal {signal}"), str::to_owned),
+        (_, status) => format!("exit status {}", status.unwrap_or_default()),
+    }
+}
+
+/// Sent and not inherited, so that a process which the worker starts before `run` gets none of them.
+fn send(socket: &UnixStream, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(descriptors));
+    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
+    Ok(())
+}
+
+async fn command_it(mut socket: tokio::net::unix::OwnedWriteHalf, mut orders: watch::Receiver<Orders>) {
+    loop {
+        let line = protocol::line(&*orders.borrow_and_update());
+        if socket.write_all(&line).await.is_err() || orders.changed().await.is_err() {
+            return;
+        }
+    }
+}
+
+async fn hear_it(id: Id, socket: tokio::net::unix::OwnedReadHalf, news: mpsc::Sender<News>) {
+    let mut lines = BufReader::new(socket).lines();
+    while let Ok(Some(line)) = lines.next_line().await {
+        // The last line of a worker that was killed may be half a one.
+        if let Ok(report) = serde_json::from_str(&line) {
+            let _ = news.send((id, Some(report))).await;
+        }
+    }
+    let _ = news.send((id, None)).await;
+}

@@ -1,0 +1,362 @@
+//! The shell around the [`Policy`]: it turns what happens into events, and actions into processes.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    os::fd::AsFd,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rustix::process::{self, WaitOptions};
+use sd_notify::NotifyState;
+use tokio::sync::{mpsc, watch};
+
+use super::{
+    Setup,
+    board::Board,
+    child::{Child, News, Program},
+    estate,
+    policy::{Action, Event, Id, Image, Policy},
+    protocol::{self, Orders, Report},
+};
+use crate::{
+    Error, Reason, Settings, Signal,
+    config::Wishes,
+    health::{
+        Source,
+        status::{self, NoteStatus, Status, WorkerStatus},
+    },
+    log, recorder,
+    serve::socket::Bound,
+    state::{life::RECENT_NOTES, sink::Sink},
+};
+
+/// Readiness holds this long with no worker serving; the kernel keeps the connections meanwhile.
+const VACANCY: Duration = Duration::from_secs(5);
+
+/// Why and by when the server stops.
+#[derive(Clone, Debug)]
+pub(super) struct Ending {
+    pub(super) reason: Reason,
+    pub(super) end_by: Instant,
+    pub(super) hurried: bool,
+    /// When the workers' own flush time ran out; `None` if one of them never got to it.
+    pub(super) flush_by: Option<Instant>,
+    pub(super) boot_error: Option<String>,
+    drain_at: Instant,
+    workers_by: Instant,
+}
+
+pub(super) struct Cluster {
+    pub(super) board: Board,
+    settings: Settings,
+    policy: Policy,
+    children: BTreeMap<Id, Child>,
+    /// `None` once the server drains, so that new connections are refused and not left waiting.
+    listener: Option<Bound>,
+    programs: BTreeMap<Image, Program>,
+    home: PathBuf,
+    wishes: watch::Sender<Wishes>,
+    news: mpsc::Sender<News>,
+    sink: Option<Arc<dyn Sink>>,
+    /// The part of `stop_timeout` that is the supervisor's own.
+    reserve: Duration,
+    ending: Option<Ending>,
+    interrupted: bool,
+    last_failure: Option<String>,
+    notes: VecDeque<NoteStatus>,
+    /// When a worker last served, and whether it was ready.
+    served: Option<(Instant, bool)>,
+}
+
+impl Cluster {
+    pub(super) fn new(setup: Setup, news: mpsc::Sender<News>) -> Result<Self, Error> {
+        let Setup { settings, listener, wishes, hooks, sink, .. } = setup;
+        let for_hooks = if hooks.is_empty() { Duration::ZERO } else { settings.hook_timeout };
+        Ok(Self {
+            board: Board::default(),
+            policy: Policy::new(settings.clone(), fastrand::u64(..)),
+            children: BTreeMap::new(),
+            listener: Some(listener),
+            programs: [(
+                0,
+                Program::running().map_err(Error::io("open this program, to start workers from"))?,
+            )]
+            .into(),
+            home: Program::home().map_err(Error::io("find this program's file"))?,
+            reserve: (for_hooks + Duration::from_secs(1)).min(settings.stop_timeout / 4),
+            settings,
+            wishes,
+            news,
+            sink,
+            ending: None,
+            interrupted: false,
+            last_failure: None,
+            notes: VecDeque::new(),
+            served: None,
+        })
+    }
+
+    /// `Some` once the server has stopped and the last worker is gone.
+    pub(super) fn ending(&mut self) -> Option<Ending> {
+        let ending = self.ending.take_if(|_| self.policy.is_done() && self.children.is_empty())?;
+        Some(Ending { boot_error: self.last_failure.take(), ..ending })
+    }
+
+    /// Does what is due, and returns when to do so again at the latest.
+    pub(super) fn step(&mut self) -> Instant {
+        if self.wishes.borrow().stop && self.ending.is_none() {
+            self.stop(Reason::Application);
+        }
+        let gone: Vec<_> =
+            self.children.extract_if(.., |_, child| child.exit.is_some() && child.silent).collect();
+        gone.iter().for_each(|(id, _)| self.policy.on(Event::Exited(*id), Instant::now()));
+        // Successors start before the dead are spoken for.
+        let mut next = loop {
+            let (actions, next) = self.policy.step(Instant::now());
+            if actions.is_empty() {
+                break next;
+            }
+            actions.into_iter().for_each(|action| self.act(action));
+        };
+        gone.iter().for_each(|(_, child)| self.bury(child));
+
+        let drain_at = self.ending.as_ref().map(|ending| ending.drain_at);
+        self.listener.take_if(|_| drain_at.is_some_and(|at| at <= Instant::now()));
+        next = drain_at.filter(|_| self.listener.is_some()).map_or(next, |at| at.min(next));
+        self.programs.retain(|image, _| self.policy.needs(*image));
+        self.post();
+        next
+    }
+
+    fn act(&mut self, action: Action) {
+        match action {
+            Action::Start { id, index, image } => self.start(id, index, image),
+            Action::Relieve(id, reason) => {
+                self.children
+                    .get(&id)
+                    .into_iter()
+                    .for_each(|child| child.order(|orders| orders.relieved = Some(reason.to_string())));
+            }
+            Action::Kill(id, offence) => {
+                self.children.get_mut(&id).into_iter().for_each(|child| child.kill(offence))
+            }
+            Action::AbandonReload => log::error(format!(
+                "{} does not boot, so the workers stay on the program before it",
+                self.home.display()
+            )),
+            Action::GiveUp => self.stop(Reason::BootFailed),
+        }
+    }
+
+    fn start(&mut self, id: Id, index: usize, image: Image) {
+        let settings = self.wishes.borrow().settings.clone();
+        let orders = Orders {
+            index,
+            layout: recorder::LAYOUT,
+            heir: self.sink.is_some(),
+            settings,
+            ..Orders::default()
+        };
+        let started =
+            match (self.programs.get(&image), self.listener.as_ref().filter(|_| self.ending.is_none())) {
+                (Some(program), Some(listener)) => Child::start(
+                    id,
+                    program,
+                    listener.as_fd(),
+                    self.settings.recorder_size,
+                    orders,
+                    self.news.clone(),
+                ),
+                _ => return self.policy.on(Event::Exited(id), Instant::now()),
+            };
+        match started {
+            Ok(child) => {
+                let before = self.children.values().rev().find(|other| other.index == index);
+                let why = before.map(|it| {
+                    format!(
+                        ", to replace pid {}: {}",
+                        it.pid.as_raw_nonzero(),
+                        it.report.reason.as_deref().unwrap_or("SIGHUP")
+                    )
+                });
+                log::info(format!("{} started{}", child.name(), why.unwrap_or_default()));
+                self.children.insert(id, child);
+            }
+            Err(error) => {
+                log::error(format!("worker {index} cannot be started: {error}"));
+                self.last_failure = Some(error.to_string());
+                self.policy.on(Event::Exited(id), Instant::now());
+            }
+        }
+    }
+
+    fn bury(&mut self, child: &Child) {
+        let (why, notes) = estate::settle(child, self.sink.as_deref());
+        self.remember(notes.iter().rev().map(NoteStatus::of));
+        match &mut self.ending {
+            Some(ending) if !child.report.flushing => ending.flush_by = None,
+            _ => {}
+        }
+        if child.report.boot_error.is_some() || self.last_failure.is_none() {
+            self.last_failure = Some(why);
+        }
+    }
+
+    fn remember(&mut self, notes: impl Iterator<Item = NoteStatus>) {
+        self.notes.extend(notes);
+        self.notes.drain(..self.notes.len().saturating_sub(RECENT_NOTES));
+    }
+
+    pub(super) fn on_news(&mut self, id: Id, report: Option<Box<Report>>) {
+        let (Some(child), now) = (self.children.get_mut(&id), Instant::now()) else { return };
+        let Some(mut report) = report else { return child.silent = true };
+        let (changes, notes) = (std::mem::take(&mut report.changes), std::mem::take(&mut report.notes));
+        let before = std::mem::replace(&mut child.report, *report);
+        let report = &child.report;
+
+        if report.booted && !before.booted {
+            log::info(format!("{} is ready", child.name()));
+        }
+        let events = [
+            report.booted.then_some(Event::Ready(id)),
+            (report.beats != before.beats).then_some(Event::Heard(id)),
+            report.reason.as_deref().map(|reason| Event::Retiring(id, protocol::reason(reason))),
+            report.draining.then_some(Event::Draining(id)),
+        ];
+        events.into_iter().flatten().for_each(|event| self.policy.on(event, now));
+        if let Some(flush_by) = self
+            .ending
+            .as_mut()
+            .and_then(|it| it.flush_by.as_mut())
+            .filter(|_| report.flushing && !before.flushing)
+        {
+            *flush_by = now + self.settings.flush_timeout;
+        }
+        if report.status_wanted != before.status_wanted {
+            let (board, orders, wanted) = (self.board.clone(), child.orders.clone(), report.status_wanted);
+            tokio::spawn(async move {
+                let status = board.status().await;
+                orders.send_modify(|orders| orders.status = (wanted, status));
+            });
+        }
+        if report.wants_stop || !changes.is_empty() {
+            self.wishes.send_modify(|wishes| {
+                wishes.stop |= report.wants_stop;
+                wishes.settings.extend(changes);
+            });
+        }
+        self.remember(notes.into_iter());
+    }
+
+    pub(super) fn on_signal(&mut self, signal: Signal) {
+        log::info(format!("supervisor got {}", signal.as_str()));
+        let event = match signal {
+            Signal::Term | Signal::Quit | Signal::Int => {
+                self.stop(Reason::Signal(signal));
+                if signal == Signal::Int && std::mem::replace(&mut self.interrupted, true) {
+                    self.ending.iter_mut().for_each(|ending| ending.hurried = true);
+                    self.children.values().for_each(|child| child.order(|orders| orders.hurried = true));
+                }
+                return;
+            }
+            Signal::Hup => match Program::at(self.home.clone()) {
+                Ok(program) => {
+                    let image = self.programs.keys().last().map_or(0, |last| last + 1);
+                    self.programs.insert(image, program);
+                    Event::Reload(image)
+                }
+                Err(error) => {
+                    return log::error(format!(
+                        "cannot open {}, so nothing is replaced: {error}",
+                        self.home.display()
+                    ));
+                }
+            },
+            Signal::Ttin => Event::AddSeat,
+            Signal::Ttou => Event::RemoveSeat,
+        };
+        self.policy.on(event, Instant::now());
+    }
+
+    fn stop(&mut self, reason: Reason) {
+        let now = Instant::now();
+        let drain_at = now + if reason.is_delayed() { self.settings.shutdown_delay } else { Duration::ZERO };
+        let end_by = now + self.settings.stop_timeout;
+        let ending = self.ending.get_or_insert_with(|| {
+            let _ = sd_notify::notify(&[NotifyState::Stopping]);
+            let (workers_by, flush_by) =
+                (end_by - self.reserve, Some(now).filter(|_| !self.children.is_empty()));
+            Ending { reason, end_by, hurried: false, flush_by, boot_error: None, drain_at, workers_by }
+        });
+        ending.drain_at = ending.drain_at.min(drain_at);
+        let millis = |until: Instant| until.saturating_duration_since(now).as_millis() as u64;
+        let stop = protocol::Stop {
+            reason: ending.reason.to_string(),
+            delay: millis(ending.drain_at),
+            within: millis(ending.workers_by),
+        };
+        self.children.values().for_each(|child| child.order(|orders| orders.stop = Some(stop.clone())));
+        self.policy.on(Event::Stop(ending.workers_by + self.reserve / 10), now);
+    }
+
+    /// Collects the workers that have ended; as PID 1, every orphan too.
+    pub(super) fn reap(&mut self) {
+        for child in self.children.values_mut().filter(|child| child.exit.is_none()) {
+            if let Ok(Some((_, status))) = process::waitpid(Some(child.pid), WaitOptions::NOHANG) {
+                child.reaped(status);
+            }
+        }
+        while process::getpid().is_init()
+            && let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG)
+        {
+            self.children
+                .values_mut()
+                .filter(|child| child.pid == pid)
+                .for_each(|child| child.reaped(status));
+        }
+    }
+
+    /// Brings the workers' orders and the probes up to date.
+    fn post(&mut self) {
+        let (wishes, poll) = (self.wishes.borrow().clone(), *self.board.polls.borrow());
+        for child in self.children.values() {
+            child.orders.send_if_modified(|orders| {
+                let stale = orders.settings != wishes.settings || orders.poll != poll;
+                if stale {
+                    (orders.settings, orders.poll) = (wishes.settings.clone(), poll);
+                }
+                stale
+            });
+        }
+        let serving = || {
+            self.children
+                .iter()
+                .filter(|(id, _)| self.policy.is_serving(**id))
+                .map(|(_, child)| &child.report)
+        };
+        if serving().next().is_some()
+            && self.served.replace((Instant::now(), serving().any(|report| !report.unready))).is_none()
+        {
+            let _ = sd_notify::notify(&[NotifyState::Ready]);
+        }
+        let workers = self.children.values().map(|child| WorkerStatus {
+            index: child.index,
+            pid: child.pid.as_raw_nonzero().get().unsigned_abs(),
+            phase: Some(child.report.phase.clone())
+                .filter(|phase| !phase.is_empty())
+                .unwrap_or_else(|| "booting".to_owned()),
+            age_seconds: status::seconds(child.born.elapsed()),
+            in_flight: child.report.in_flight,
+            timeouts: child.report.timeouts,
+        });
+        let ready =
+            self.ending.is_none() && self.served.is_some_and(|(at, ready)| ready && at.elapsed() < VACANCY);
+        let answered =
+            self.children.values().filter(|child| child.report.booted).map(|child| child.report.poll).min();
+        let status =
+            Status { ready, workers: workers.collect(), notes: self.notes.iter().cloned().collect() };
+        self.board.posted.send_replace((status, answered.unwrap_or(poll)));
+    }
+}

@@ -1,0 +1,217 @@
+//! A worker's end of the socket to its supervisor.
+
+use std::{
+    env,
+    fs::File,
+    io::{self, BufRead, BufReader, IoSliceMut, Write},
+    mem::MaybeUninit,
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::net::UnixStream,
+    },
+    path::Path,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rustix::{
+    io::FdFlags,
+    net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags},
+    process::{self, Pid},
+};
+
+use super::protocol::{self, Orders, ROLE, Report, VERSION};
+use crate::{
+    Error, Phase, Reason, Worker,
+    health::status::NoteStatus,
+    log, recorder,
+    serve::socket::Bound,
+    sync::{self, Mutex},
+    sys,
+};
+
+#[derive(Debug)]
+pub(crate) struct Link {
+    socket: BufReader<UnixStream>,
+    first: Orders,
+    records: bool,
+}
+
+impl Link {
+    /// The link and the listener, if this process was started as a worker.
+    pub(crate) fn inherited() -> Result<Option<(Self, Bound)>, Error> {
+        let Some(version) = role() else { return Ok(None) };
+        if version != VERSION.to_string() {
+            return Err(Error::Setup(format!(
+                "the supervisor speaks control version {version} and this program {VERSION}; restart the supervisor to deploy it"
+            )));
+        }
+        Self::open().map(Some).map_err(Error::io("hear from the supervisor"))
+    }
+
+    fn open() -> io::Result<(Self, Bound)> {
+        // The copy is closed on exec, and with stdin gone the application's children have no role.
+        let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        rustix::stdio::dup2_stdin(File::open("/dev/null")?)?;
+        let program = env::args_os().next().unwrap_or_default();
+        sys::process::set_name(Path::new(&program).file_name().unwrap_or_default());
+
+        let mut descriptors = receive(&socket)?.into_iter();
+        let listener = Bound::from_fd(descriptors.next().ok_or(io::ErrorKind::UnexpectedEof)?)?;
+        let mut socket = BufReader::new(socket);
+        let first = read(&mut socket).ok_or(io::ErrorKind::UnexpectedEof)?;
+        let memory = descriptors.next().filter(|_| {
+            let (theirs, ours) = (first.layout, recorder::LAYOUT);
+            if theirs != ours {
+                log::warn(format!(
+                    "the supervisor reads recorder layout {theirs} and this worker writes {ours}, so if it is \
+                     killed it leaves no notes; restart the supervisor to mend that"
+                ));
+            }
+            theirs == ours
+        });
+        let records = memory
+            .map(|memory| sys::memory::map(memory.into()).map(recorder::install))
+            .transpose()?
+            .is_some();
+        Ok((Self { socket, first, records }, listener))
+    }
+
+    pub(crate) fn index(&self) -> usize {
+        self.first.index
+    }
+
+    /// Obeys and reports from now on, on threads of its own.
+    pub(crate) fn start(mut self, worker: &Worker) -> Result<Arc<Reporting>, Error> {
+        let socket = self.socket.get_ref().try_clone().map_err(Error::io("report to the supervisor"))?;
+        let sent = Mutex::new(Sent { socket, noted: 0, poll: 0, in_flight: 0 });
+        let reporting = Arc::new(Reporting { worker: worker.clone(), sent });
+        worker.state.update(|life| life.has_heir = self.records && self.first.heir);
+        obey(worker, &self.first, &Orders::default());
+
+        let obeying = worker.clone();
+        sync::spawn("orders", move || {
+            let mut last = self.first;
+            while let Some(orders) = read(&mut self.socket) {
+                obey(&obeying, &orders, &last);
+                last = orders;
+            }
+            obeying.state.update(|life| life.has_heir = false);
+            obeying.stop(Reason::SupervisorGone);
+        });
+        let sending = reporting.clone();
+        sync::spawn("reports", move || {
+            loop {
+                let revision = sending.send();
+                sending.worker.state.wait_for_change(revision, None);
+            }
+        });
+        Ok(reporting)
+    }
+}
+
+/// The supervisor's control version, if stdin is the socket that it made for this process.
+fn role() -> Option<String> {
+    let role = env::var(ROLE).ok()?;
+    let [version, supervisor, inode] = *role.split(':').collect::<Vec<_>>().first_chunk()?;
+    let supervisor = Pid::from_raw(supervisor.parse().ok()?)?;
+    let ours = rustix::fs::fstat(io::stdin()).ok()?.st_ino.to_string() == inode;
+    // A child that the worker starts before `run` has its stdin too, but not its parent. An orphan
+    // must not take itself for the first process, and start a server of its own.
+    let child = process::getppid() == Some(supervisor) || process::test_kill_process(supervisor).is_err();
+    (ours && child).then(|| version.to_owned())
+}
+
+fn receive(socket: &UnixStream) -> io::Result<Vec<OwnedFd>> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut control = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(socket, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::empty())?;
+    let mut descriptors = Vec::new();
+    for message in control.drain() {
+        if let RecvAncillaryMessage::ScmRights(received) = message {
+            descriptors.extend(received);
+        }
+    }
+    descriptors.iter().try_for_each(|descriptor| rustix::io::fcntl_setfd(descriptor, FdFlags::CLOEXEC))?;
+    Ok(descriptors)
+}
+
+/// `None` once the supervisor is gone.
+fn read(socket: &mut BufReader<UnixStream>) -> Option<Orders> {
+    socket.lines().map_while(Result::ok).find_map(|line| serde_json::from_str(&line).ok())
+}
+
+fn obey(worker: &Worker, orders: &Orders, last: &Orders) {
+    // A change of this worker's own that is still on its way is newer than what the supervisor has.
+    let pending = worker.parts.changes.lock();
+    for (name, value) in orders.settings.iter().filter(|(name, _)| !pending.contains_key(*name)) {
+        let _ = worker.state.live.change(name, value);
+    }
+    drop(pending);
+    if orders.status.0 != last.status.0 {
+        worker.parts.cluster_status.send_replace(orders.status.1.clone());
+    }
+    worker.state.update(|life| {
+        if let Some(stop) = &orders.stop {
+            let (delay, within) = (Duration::from_millis(stop.delay), Duration::from_millis(stop.within));
+            life.stop(protocol::reason(&stop.reason), Instant::now(), delay, within);
+        }
+        if let Some(reason) = &orders.relieved {
+            life.relieved = true;
+            life.retire(protocol::reason(reason));
+        }
+        (life.hurried, life.poll) = (orders.hurried, orders.poll);
+    });
+}
+
+#[derive(Debug)]
+pub(crate) struct Reporting {
+    worker: Worker,
+    sent: Mutex<Sent>,
+}
+
+#[derive(Debug)]
+struct Sent {
+    socket: UnixStream,
+    noted: u64,
+    poll: u64,
+    in_flight: usize,
+}
+
+impl Reporting {
+    /// Sends the worker's state, and returns its revision.
+    pub(crate) fn send(&self) -> u64 {
+        let mut sent = self.sent.lock();
+        let life = self.worker.state.read(Clone::clone);
+        if life.poll != sent.poll {
+            (sent.poll, sent.in_flight) = (life.poll, self.worker.in_flight());
+        }
+        let new_notes = usize::try_from(life.noted - sent.noted).unwrap_or(usize::MAX).min(life.notes.len());
+        sent.noted = life.noted;
+        let report = Report {
+            booted: life.booted,
+            boot_error: life.boot_error,
+            phase: life.status.phase.as_str().to_owned(),
+            reason: life.status.reason.map(|reason| reason.to_string()),
+            draining: life.status.phase >= Phase::Draining,
+            flushing: life.flush_started.is_some(),
+            unready: life.failing_checks > 0,
+            beats: life.beats,
+            wants_stop: life.wants_stop,
+            status_wanted: life.status_wanted,
+            poll: sent.poll,
+            in_flight: sent.in_flight,
+            timeouts: self.worker.timeouts(),
+            changes: std::mem::take(&mut self.worker.parts.changes.lock()),
+            notes: life
+                .notes
+                .iter()
+                .skip(life.notes.len() - new_notes)
+                .map(|note| NoteStatus::of(note))
+                .collect(),
+        };
+        // A failure means that the supervisor is gone, which the other thread acts on.
+        let _ = sent.socket.write_all(&protocol::line(&report));
+        life.revision
+    }
+}

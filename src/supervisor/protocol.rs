@@ -1,0 +1,82 @@
+//! What passes between a supervisor and a worker, which after a HUP may be a newer program.
+//!
+//! A worker's stdin is a Unix socket. On it the supervisor sends one byte that carries the listener
+//! and the recorder, and then [`Orders`]; the worker sends [`Report`]s. Each is a line of JSON with its
+//! sender's whole state, so only the latest needs sending and nobody queues behind a slow reader.
+//! Fields can be added freely. Any other change needs a new [`VERSION`].
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Reason, Signal, health::status::NoteStatus};
+
+pub(super) const VERSION: u32 = 1;
+
+/// Tells a worker its role: `<version>:<supervisor's pid>:<inode of the worker's socket>`.
+pub(super) const ROLE: &str = "__LASTWORDS_WORKER";
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Orders {
+    pub(super) index: usize,
+    /// The layout of the recorder that the supervisor can read.
+    pub(super) layout: u8,
+    /// Whether the supervisor exports the spans that it finds there.
+    pub(super) heir: bool,
+    /// Why the worker is to drain now.
+    pub(super) relieved: Option<String>,
+    pub(super) stop: Option<Stop>,
+    pub(super) hurried: bool,
+    pub(super) settings: BTreeMap<String, String>,
+    /// Goes up when fresh figures are wanted.
+    pub(super) poll: u64,
+    /// The answer to [`Report::status_wanted`], with the number that it answers.
+    pub(super) status: (u64, String),
+}
+
+/// In milliseconds from when it is first read.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Stop {
+    pub(super) reason: String,
+    pub(super) delay: u64,
+    pub(super) within: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Report {
+    pub(super) booted: bool,
+    pub(super) boot_error: Option<String>,
+    pub(super) phase: String,
+    pub(super) reason: Option<String>,
+    pub(super) draining: bool,
+    pub(super) flushing: bool,
+    pub(super) unready: bool,
+    /// Goes up while the worker's watchdog is alive.
+    pub(super) beats: u64,
+    pub(super) wants_stop: bool,
+    pub(super) status_wanted: u64,
+    /// The [`Orders::poll`] that `in_flight` answers.
+    pub(super) poll: u64,
+    pub(super) in_flight: usize,
+    pub(super) timeouts: u64,
+    /// Since the last report.
+    pub(super) changes: BTreeMap<String, String>,
+    pub(super) notes: Vec<NoteStatus>,
+}
+
+pub(super) fn line(message: &impl Serialize) -> Vec<u8> {
+    let mut line = serde_json::to_vec(message).expect("a message is plain data");
+    line.push(b'\n');
+    line
+}
+
+/// The reason that `Display` wrote as `text`. One that only a newer program knows is the application's.
+pub(super) fn reason(text: &str) -> Reason {
+    let others =
+        [Reason::Threshold, Reason::Stuck, Reason::RequestLimit, Reason::SupervisorGone, Reason::BootFailed];
+    let mut known = Signal::ALL.map(Reason::Signal).into_iter().chain(others);
+    known.find(|reason| reason.to_string() == text).unwrap_or(Reason::Application)
+}

@@ -1,0 +1,35 @@
+//! A waker that tells when it is cloned, which is when a future is about to wait.
+
+use std::{
+    mem::ManuallyDrop,
+    task::{RawWaker, RawWakerVTable, Waker},
+};
+
+struct Probe<'a> {
+    real: &'a Waker,
+    on_clone: &'a (dyn Fn() + Sync),
+}
+
+/// Runs `poll` with a waker that acts as `real` and calls `on_clone` inside every `clone`.
+pub(crate) fn with_waker<T>(real: &Waker, on_clone: &(dyn Fn() + Sync), poll: impl FnOnce(&Waker) -> T) -> T {
+    let probe = Probe { real, on_clone };
+    // SAFETY: the waker is only lent out, and its clones are clones of `real`, so nothing refers to
+    // `probe` after this call. Both of its fields are `Sync`, as a waker's data must be.
+    let waker = unsafe { Waker::new((&raw const probe).cast(), &VTABLE) };
+    poll(&waker)
+}
+
+static VTABLE: RawWakerVTable = RawWakerVTable::new(clone, wake, wake, |_| {});
+
+unsafe fn clone(data: *const ()) -> RawWaker {
+    // SAFETY: `VTABLE` is only ever paired with a live `Probe`.
+    let probe = unsafe { &*data.cast::<Probe<'_>>() };
+    (probe.on_clone)();
+    let real = ManuallyDrop::new(probe.real.clone());
+    RawWaker::new(real.data(), real.vtable())
+}
+
+unsafe fn wake(data: *const ()) {
+    // SAFETY: as in `clone`.
+    unsafe { &*data.cast::<Probe<'_>>() }.real.wake_by_ref();
+}
