@@ -1,0 +1,232 @@
+use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+
+use axum::{Router, body::Bytes, extract::State, http::StatusCode, routing::post};
+use opentelemetry_proto::tonic::{
+    collector::{
+        logs::v1::ExportLogsServiceRequest,
+        metrics::v1::ExportMetricsServiceRequest,
+        trace::v1::{
+            ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
+            trace_service_server::{TraceService, TraceServiceServer},
+        },
+    },
+    common::v1::{KeyValue, any_value::Value},
+    logs::v1::LogRecord,
+    metrics::v1::Metric,
+    trace::v1::{span::SpanKind, status::StatusCode as SpanStatus},
+};
+use prost::Message;
+
+use super::Watched;
+
+/// A span, with every attribute value as text.
+#[derive(Clone, Debug)]
+pub struct Span {
+    pub trace_id: String,
+    pub span_id: String,
+    pub parent_id: String,
+    pub name: String,
+    pub is_server: bool,
+    pub is_error: bool,
+    pub start: u64,
+    pub end: u64,
+    pub attributes: HashMap<String, String>,
+    pub events: Vec<(String, HashMap<String, String>)>,
+    pub resource: HashMap<String, String>,
+}
+
+impl Span {
+    /// The attribute, or nothing.
+    pub fn get(&self, key: &str) -> &str {
+        self.attributes.get(key).map_or("", String::as_str)
+    }
+
+    pub fn event(&self, name: &str) -> Option<&HashMap<String, String>> {
+        self.events.iter().find(|(found, _)| found == name).map(|(_, attributes)| attributes)
+    }
+}
+
+/// How the collector treats spans.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum Behaviour {
+    #[default]
+    Accept,
+    Hang,
+    Status(u16),
+    /// Takes a batch, and says that it rejected this many of its spans.
+    Reject(i64),
+}
+
+#[derive(Default)]
+pub struct Received {
+    pub spans: Vec<Span>,
+    pub metrics: Vec<Metric>,
+    pub logs: Vec<LogRecord>,
+    /// Requests with spans, taken or not.
+    pub attempts: usize,
+    pub behaviour: Behaviour,
+}
+
+/// An OTLP receiver: HTTP and, for traces, gRPC, on one port.
+pub struct Collector {
+    pub address: SocketAddr,
+    pub received: Arc<Watched<Received>>,
+    socket: Option<tokio::net::TcpSocket>,
+    runtime: Option<tokio::runtime::Runtime>,
+}
+
+impl Collector {
+    pub fn start() -> Self {
+        let mut collector = Self::down();
+        collector.come_up();
+        collector
+    }
+
+    /// Holds a port, and refuses connections until [`come_up`](Self::come_up).
+    pub fn down() -> Self {
+        let socket = tokio::net::TcpSocket::new_v4().unwrap();
+        socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+        Self {
+            address: socket.local_addr().unwrap(),
+            received: Arc::default(),
+            socket: Some(socket),
+            runtime: None,
+        }
+    }
+
+    pub fn come_up(&mut self) {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let app = Router::new()
+            .route("/v1/traces", post(traces))
+            .route("/v1/metrics", post(metrics))
+            .route("/v1/logs", post(logs))
+            .with_state(self.received.clone())
+            .fallback_service(TraceServiceServer::new(Grpc(self.received.clone())));
+        let listener = runtime.handle().enter();
+        let (listener, _entered) = (self.socket.take().unwrap().listen(1024).unwrap(), listener);
+        runtime.spawn(axum::serve(listener, app).into_future());
+        drop(_entered);
+        self.runtime = Some(runtime);
+    }
+
+    pub fn endpoint(&self) -> String {
+        format!("http://{}", self.address)
+    }
+
+    pub fn behave(&self, behaviour: Behaviour) {
+        self.received.change(|received| received.behaviour = behaviour);
+    }
+
+    /// What has arrived of a trace so far.
+    pub fn spans(&self, trace_id: &str) -> Vec<Span> {
+        self.received.change(|it| it.spans.iter().filter(|span| span.trace_id == trace_id).cloned().collect())
+    }
+
+    #[track_caller]
+    pub fn find(&self, what: &str, test: impl Fn(&Span) -> bool) -> Span {
+        let found = self.received.wait(|received| received.spans.iter().find(|span| test(span)).cloned());
+        found.unwrap_or_else(|| panic!("never arrived: {what}"))
+    }
+
+    #[track_caller]
+    pub fn server_span(&self, trace_id: &str) -> Span {
+        self.find("the server span", |span| span.trace_id == trace_id && span.is_server)
+    }
+
+    #[track_caller]
+    pub fn span(&self, trace_id: &str, name: &str) -> Span {
+        self.find(name, |span| span.trace_id == trace_id && span.name == name)
+    }
+}
+
+impl Drop for Collector {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
+    }
+}
+
+type Shared = Arc<Watched<Received>>;
+
+fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+fn plain(attributes: Vec<KeyValue>) -> HashMap<String, String> {
+    let text = |value| match value {
+        Some(Value::StringValue(text)) => text,
+        Some(Value::BoolValue(flag)) => flag.to_string(),
+        Some(Value::IntValue(number)) => number.to_string(),
+        Some(Value::DoubleValue(number)) => number.to_string(),
+        other => format!("{other:?}"),
+    };
+    attributes.into_iter().map(|it| (it.key, text(it.value.and_then(|value| value.value)))).collect()
+}
+
+async fn take(
+    shared: &Shared,
+    request: ExportTraceServiceRequest,
+) -> Result<ExportTraceServiceResponse, StatusCode> {
+    let behaviour = shared.change(|received| {
+        received.attempts += 1;
+        received.behaviour
+    });
+    let rejected_spans = match behaviour {
+        Behaviour::Accept => 0,
+        Behaviour::Reject(count) => count,
+        Behaviour::Hang => std::future::pending().await,
+        Behaviour::Status(status) => return Err(StatusCode::from_u16(status).unwrap()),
+    };
+    for group in request.resource_spans {
+        let resource = plain(group.resource.unwrap_or_default().attributes);
+        let spans = group.scope_spans.into_iter().flat_map(|scope| scope.spans).map(|span| Span {
+            trace_id: hex(&span.trace_id),
+            span_id: hex(&span.span_id),
+            parent_id: hex(&span.parent_span_id),
+            is_server: span.kind() == SpanKind::Server,
+            is_error: span.status.as_ref().is_some_and(|status| status.code() == SpanStatus::Error),
+            name: span.name,
+            start: span.start_time_unix_nano,
+            end: span.end_time_unix_nano,
+            attributes: plain(span.attributes),
+            events: span.events.into_iter().map(|event| (event.name, plain(event.attributes))).collect(),
+            resource: resource.clone(),
+        });
+        shared.change(|received| received.spans.extend(spans));
+    }
+    let partial = ExportTracePartialSuccess { rejected_spans, error_message: "not to my taste".to_owned() };
+    Ok(ExportTraceServiceResponse { partial_success: (rejected_spans > 0).then_some(partial) })
+}
+
+async fn traces(State(shared): State<Shared>, body: Bytes) -> Result<Vec<u8>, StatusCode> {
+    Ok(take(&shared, Message::decode(body).unwrap()).await?.encode_to_vec())
+}
+
+async fn metrics(State(shared): State<Shared>, body: Bytes) {
+    let groups = ExportMetricsServiceRequest::decode(body).unwrap().resource_metrics.into_iter();
+    shared.change(|it| {
+        it.metrics.extend(groups.flat_map(|group| group.scope_metrics).flat_map(|scope| scope.metrics))
+    });
+}
+
+async fn logs(State(shared): State<Shared>, body: Bytes) {
+    let groups = ExportLogsServiceRequest::decode(body).unwrap().resource_logs.into_iter();
+    shared.change(|it| {
+        it.logs.extend(groups.flat_map(|group| group.scope_logs).flat_map(|scope| scope.log_records))
+    });
+}
+
+struct Grpc(Shared);
+
+#[tonic::async_trait]
+impl TraceService for Grpc {
+    async fn export(
+        &self,
+        request: tonic::Request<ExportTraceServiceRequest>,
+    ) -> tonic::Result<tonic::Response<ExportTraceServiceResponse>> {
+        take(&self.0, request.into_inner())
+            .await
+            .map(Into::into)
+            .map_err(|_| tonic::Status::unavailable("told to"))
+    }
+}
