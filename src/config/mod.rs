@@ -12,6 +12,8 @@ pub(crate) use parse::{Address, address};
 use crate::{Error, log};
 
 const PREFIX: &str = "LASTWORDS_";
+/// Tells a worker its role: `<control version>:<supervisor's pid>:<inode of the worker's socket>`.
+pub(crate) const ROLE: &str = "__LASTWORDS_WORKER";
 
 /// The one list of settings: documentation, name, kind (a module of [`parse`]) and default.
 macro_rules! for_each_setting {
@@ -149,7 +151,8 @@ impl Settings {
     /// If a value cannot be read. The message names the variable and the value.
     pub fn with_env(self) -> Result<Self, Error> {
         let (settings, unknown) = self.with_variables(env::vars_os())?;
-        for variable in unknown {
+        // A worker's supervisor has said it already.
+        for variable in unknown.iter().filter(|_| env::var_os(ROLE).is_none()) {
             log::warn(format!("{variable} is not a setting, and is ignored"));
         }
         Ok(settings)

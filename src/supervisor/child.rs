@@ -26,9 +26,9 @@ use tokio::{
 
 use super::{
     policy::{Id, Offence},
-    protocol::{self, Orders, ROLE, Report, VERSION},
+    protocol::{self, Orders, Report, VERSION},
 };
-use crate::{log, sys};
+use crate::{config::ROLE, log, sys};
 
 /// A program that stays the same whatever happens to its file.
 #[derive(Debug)]

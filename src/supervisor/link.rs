@@ -20,9 +20,10 @@ use rustix::{
     process::{self, Pid},
 };
 
-use super::protocol::{self, Orders, ROLE, Report, VERSION};
+use super::protocol::{self, Orders, Report, VERSION};
 use crate::{
     Error, Phase, Reason, Worker,
+    config::ROLE,
     health::status::NoteStatus,
     log, recorder,
     serve::socket::Bound,

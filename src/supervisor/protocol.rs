@@ -13,9 +13,6 @@ use crate::{Reason, Signal, health::status::NoteStatus};
 
 pub(super) const VERSION: u32 = 1;
 
-/// Tells a worker its role: `<version>:<supervisor's pid>:<inode of the worker's socket>`.
-pub(super) const ROLE: &str = "__LASTWORDS_WORKER";
-
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Orders {
