@@ -16,7 +16,7 @@ use crate::{
     sync,
 };
 
-type Job = Box<dyn FnOnce(&mut Symbols) + Send>;
+pub(crate) type Job = Box<dyn FnOnce(&mut Symbols) + Send>;
 
 /// Unbounded, because a note is never dropped; each holds a slot, as its request did.
 static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
@@ -33,6 +33,8 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
 
 /// Runs `job` after everything that was handed to the reporter before it.
 pub(crate) fn run(job: impl FnOnce(&mut Symbols) + Send + 'static) {
+    #[cfg(all(test, lastwords_loom))]
+    let Some(job) = crate::flight::table::model::keep_job(Box::new(job)) else { return };
     let _ = JOBS.send(Box::new(job));
 }
 

@@ -21,6 +21,38 @@ impl<T> Mutex<T> {
     }
 }
 
+/// What the table of requests is made of. The model check puts loom's types in their place.
+#[cfg(not(all(test, lastwords_loom)))]
+pub(crate) mod checked {
+    pub(crate) use std::sync::{
+        MutexGuard,
+        atomic::{AtomicBool, AtomicU64},
+    };
+
+    pub(crate) use super::Mutex;
+}
+
+#[cfg(all(test, lastwords_loom))]
+pub(crate) mod checked {
+    pub(crate) use loom::sync::{
+        MutexGuard,
+        atomic::{AtomicBool, AtomicU64},
+    };
+
+    #[derive(Debug)]
+    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+    }
+}
+
 /// Waits for a notification, or until `deadline` if there is one.
 pub(crate) fn wait<'a, T>(
     on: &Condvar,

@@ -1,30 +1,35 @@
 //! The table of slots. It grows to the most requests ever in flight, and is shared by all workers.
 
+#[cfg(all(test, lastwords_loom))]
+pub(crate) mod model;
+
 use std::{
     cell::RefCell,
     sync::{
-        MutexGuard, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        OnceLock,
+        atomic::{AtomicU64, Ordering},
     },
     thread::Thread,
 };
 
+#[cfg(all(test, lastwords_loom))]
+use self::model::ALARM;
 use super::entry::{Entry, Stage};
 use crate::{
     clock::{NEVER, Nanos},
     pool::{Cache, Pool},
     recorder::card,
     state::WorkerState,
-    sync::Mutex,
+    sync::{Mutex, checked},
 };
 
 /// Aligned so that two threads' slots share no cache line.
 #[derive(Debug)]
 #[repr(align(64))]
 pub(crate) struct Slot {
-    pub(super) entry: Mutex<Entry>,
+    pub(super) entry: checked::Mutex<Entry>,
     /// [`Entry::has_errand`], for a poll to read without the lock.
-    alerted: AtomicBool,
+    alerted: checked::AtomicBool,
     /// The number of the lane that is running this request, or 0.
     pub(super) running: &'static AtomicU64,
     pub(super) chunk: &'static Chunk,
@@ -55,7 +60,7 @@ impl Slot {
 #[derive(Debug)]
 pub(crate) struct Chunk {
     /// No slot here is due before this.
-    earliest: AtomicU64,
+    earliest: checked::AtomicU64,
     slots: OnceLock<&'static [Slot]>,
 }
 
@@ -82,6 +87,7 @@ impl Chunk {
 static CHUNKS: Mutex<Vec<&'static Chunk>> = Mutex::new(Vec::new());
 static IDLE: Pool<&'static Slot> = Pool::new();
 /// When the watchdog will wake by itself; [`NEVER`] while it is deciding.
+#[cfg(not(all(test, lastwords_loom)))]
 static ALARM: AtomicU64 = AtomicU64::new(NEVER);
 pub(crate) static WATCHDOG: OnceLock<Thread> = OnceLock::new();
 
@@ -90,21 +96,28 @@ thread_local! {
 }
 
 pub(crate) fn wake_watchdog() {
+    #[cfg(all(test, lastwords_loom))]
+    model::WOKEN.set(true);
     WATCHDOG.get().into_iter().for_each(Thread::unpark);
 }
 
 #[cold]
 fn grow(idle: &mut Vec<&'static Slot>) {
+    idle.extend(add_chunk(card::new_page()));
+}
+
+fn add_chunk(cards: impl Iterator<Item = (&'static AtomicU64, card::Card)>) -> &'static [Slot] {
     let chunk: &'static Chunk =
-        Box::leak(Box::new(Chunk { earliest: AtomicU64::new(NEVER), slots: OnceLock::new() }));
+        Box::leak(Box::new(Chunk { earliest: checked::AtomicU64::new(NEVER), slots: OnceLock::new() }));
     let slot = |(running, card)| Slot {
-        entry: Mutex::new(Entry::new(card)),
-        alerted: AtomicBool::new(false),
+        entry: checked::Mutex::new(Entry::new(card)),
+        alerted: checked::AtomicBool::new(false),
         running,
         chunk,
     };
-    idle.extend(*chunk.slots.get_or_init(|| Box::leak(card::new_page().map(slot).collect())));
+    let slots = *chunk.slots.get_or_init(|| Box::leak(cards.map(slot).collect()));
     CHUNKS.lock().push(chunk);
+    slots
 }
 
 #[inline]
@@ -118,7 +131,7 @@ pub(super) fn take() -> &'static Slot {
 
 /// Frees the slot if neither its future nor a note needs it any longer.
 #[inline]
-pub(super) fn release(slot: &'static Slot, mut entry: MutexGuard<'_, Entry>) {
+pub(super) fn release(slot: &'static Slot, mut entry: checked::MutexGuard<'_, Entry>) {
     if entry.held {
         return;
     }

@@ -1,5 +1,7 @@
 //! The one thread that keeps every deadline. It runs no code of the application's, and never logs.
 
+#[cfg(all(test, lastwords_loom))]
+mod model;
 mod pulse;
 mod threads;
 mod visit;
