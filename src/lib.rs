@@ -60,6 +60,25 @@ pub use self::{
     server::{Handle, Server, serve},
 };
 
+/// Compiles every snippet of the manual.
+#[cfg(doctest)]
+mod manual {
+    macro_rules! pages {
+        ($($name:ident: $path:literal,)*) => {$(#[doc = include_str!($path)] mod $name {})*};
+    }
+    pages! {
+        readme: "../README.md",
+        adopting: "../docs/adopting.md",
+        budgets: "../docs/budgets.md",
+        connector: "../docs/connector.md",
+        migrating: "../docs/migrating.md",
+        notice: "../docs/notice.md",
+        running: "../docs/running.md",
+        settings: "../docs/settings.md",
+        telemetry: "../docs/telemetry.md",
+    }
+}
+
 /// Makes a property test quick, and the same on every run.
 #[cfg(test)]
 fn seeded() -> proptest::test_runner::Config {

@@ -106,6 +106,7 @@ impl Card {
         self.block.publish(u64::from_le_bytes(head));
     }
 
+    #[cfg(feature = "otel")]
     pub(crate) fn method(&self) -> usize {
         self.head[1].into()
     }

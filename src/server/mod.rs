@@ -17,7 +17,6 @@ use crate::{
     config::for_each_setting,
     serve::{Wrap, socket::Bound},
     timeout::Rules,
-    worker,
 };
 
 /// Serves `app` in this process, in place of `axum::serve`, with settings from the environment.
@@ -43,7 +42,7 @@ pub struct Server {
     #[cfg(feature = "otel")]
     telemetry: Option<crate::otel::Telemetry>,
     #[cfg(feature = "supervisor")]
-    hooks: worker::hooks::Hooks,
+    hooks: crate::worker::hooks::Hooks,
 }
 
 macro_rules! setters {

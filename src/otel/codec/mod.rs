@@ -9,8 +9,10 @@ mod fields;
 #[cfg(test)]
 mod tests;
 
+#[cfg(feature = "supervisor")]
+pub(crate) use self::decode::{decode_resource, decode_span};
 pub(crate) use self::{
-    decode::{decode_request, decode_resource, decode_span},
+    decode::decode_request,
     encode::{
         IDS_LEN, encode_ids, encode_opening, encode_request, encode_resource, encode_scope, encode_span,
     },
