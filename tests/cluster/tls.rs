@@ -1,0 +1,83 @@
+use std::{fs, sync::Arc};
+
+use tempfile::TempDir;
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+use tokio_rustls::{
+    TlsConnector,
+    client::TlsStream,
+    rustls::{ClientConfig, RootCertStore, crypto::ring},
+};
+
+use crate::{rig::*, support::*};
+
+struct Site {
+    server: Server,
+    roots: RootCertStore,
+    _files: TempDir,
+}
+
+impl Site {
+    fn start(threads: usize) -> Self {
+        let (files, made) = (TempDir::new().unwrap(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+        let (cert, key) = (files.path().join("cert.pem"), files.path().join("key.pem"));
+        fs::write(&cert, made.cert.pem()).unwrap();
+        fs::write(&key, made.signing_key.serialize_pem()).unwrap();
+        let mut roots = RootCertStore::empty();
+        roots.add(made.cert.der().clone()).unwrap();
+        let launch = Launch::example("tls").env("TLS_CERT", cert.display()).env("TLS_KEY", key.display());
+        let launch = launch.set("service_timeout", 0.5).set("header_timeout", 2).set("stuck_timeout", 2);
+        Self { server: launch.set("threads", threads).spawn(), roots, _files: files }
+    }
+
+    async fn connect(&self, protocol: &str) -> TlsStream<TcpStream> {
+        let mut config = ClientConfig::builder_with_provider(Arc::new(ring::default_provider()))
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(self.roots.clone())
+            .with_no_client_auth();
+        config.alpn_protocols = vec![protocol.into()];
+        let stream = TcpStream::connect(self.server.address()).await.unwrap();
+        TlsConnector::from(Arc::new(config)).connect("localhost".try_into().unwrap(), stream).await.unwrap()
+    }
+
+    /// Everything that comes back over HTTP/1.1.
+    async fn get(&self, path: &str) -> String {
+        let (mut stream, mut reply) = (self.connect("http/1.1").await, Vec::new());
+        let head = format!("GET {path} HTTP/1.1\r\nhost: test\r\nconnection: close\r\n\r\n");
+        stream.write_all(head.as_bytes()).await.unwrap();
+        let ended = tokio::time::timeout(PATIENCE, stream.read_to_end(&mut reply)).await;
+        // Anything but TLS on the wire is `InvalidData`.
+        assert!(!ended.unwrap().is_err_and(|error| error.kind() == std::io::ErrorKind::InvalidData));
+        String::from_utf8(reply).unwrap()
+    }
+}
+
+#[tokio::test]
+async fn blocked_handler_is_answered_over_tls_while_a_thread_is_free() {
+    let site = Site::start(4);
+    assert!(site.get("/").await.ends_with("hello"));
+    assert!(site.get("/block").await.starts_with("HTTP/1.1 503"));
+    let http2 = Http2::over(site.connect("h2").await).await;
+    assert_eq!(http2.get("/block", &new_trace_id()).await.unwrap().0, 503);
+    site.server.logged("examples/tls.rs:");
+}
+
+#[tokio::test]
+async fn with_no_thread_free_the_tls_connection_is_closed_and_the_worker_replaced() {
+    let site = Site::start(1);
+    assert_eq!(site.get("/block").await, "");
+    site.server.logged("timeout: GET /block");
+    assert!(site.get("/").await.ends_with("hello"));
+}
+
+#[tokio::test]
+async fn stalled_or_garbled_handshake_is_closed_and_holds_up_nobody() {
+    let site = Site::start(2);
+    let (mut stalled, mut plain) = (site.server.connect(), site.server.connect());
+    assert!(plain.get("/").is_err());
+    assert!(site.get("/").await.ends_with("hello"));
+    assert_eq!(stalled.read_rest(), "");
+}
