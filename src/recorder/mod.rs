@@ -11,7 +11,7 @@ pub(crate) mod remains;
 #[cfg(feature = "otel")]
 pub(crate) mod spans;
 #[cfg(all(test, feature = "supervisor", feature = "otel"))]
-mod tests;
+pub(crate) mod tests;
 
 use std::{
     slice::ChunksExactMut,
@@ -32,7 +32,7 @@ pub(crate) const LAYOUT: u8 = 1;
 /// The header's first word.
 #[cfg(feature = "supervisor")]
 const MAGIC: u64 = u64::from_be_bytes(*b"lastwrd\0") | LAYOUT as u64;
-/// After it come the clock offset, a block for a panic's text, and a block for the resource.
+/// After it come the clock offset, a block for a panic's time and text, and a block for the resource.
 #[cfg(feature = "supervisor")]
 const PANIC_WORDS: usize = 256;
 
@@ -99,11 +99,13 @@ pub(crate) fn set_clock() {
     }
 }
 
+/// Records the latest panic and its time, in case the process aborts over it. No text takes it back.
 pub(crate) fn set_panic(text: &str) {
     if let Some(recorder) = RECORDER.get() {
         let mut block = recorder.panic.lock();
-        let room = block.body().len();
-        fill(&mut block, &text.as_bytes()[..text.len().min(room)]);
+        let mut content = [&clock::now().to_ne_bytes(), text.as_bytes()].concat();
+        content.truncate(block.body().len());
+        fill(&mut block, &content);
     }
 }
 

@@ -64,7 +64,10 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Remains, Stri
     }
     let (clock_offset, rest) = block(rest);
     let (panic, resource) = rest.split_at(PANIC_WORDS * WORD);
-    let panic = String::from_utf8_lossy(filled(panic)).into_owned();
+    // A process that ended in any other way had survived its last panic.
+    let (panicked_at, panic) = block(if death.exit == "SIGABRT" { filled(panic) } else { &[] });
+    let panic = String::from_utf8_lossy(panic).into_owned();
+    let panic = (panicked_at, &*panic);
     remains.resource = filled(resource).to_vec();
 
     while memory.read_exact(&mut page).is_ok() {
@@ -72,7 +75,7 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Remains, Stri
             (0, _) => break,
             (holds, cards) if holds == Holds::Cards as u64 => {
                 let cards = cards.rchunks_exact(card::CARD_WORDS * WORD);
-                remains.notes.extend(cards.filter_map(|card| note(card, clock_offset, &panic, death)));
+                remains.notes.extend(cards.filter_map(|card| note(card, clock_offset, panic, death)));
             }
             #[cfg(feature = "otel")]
             (holds, cells) if holds == Holds::Cells as u64 => {
@@ -93,10 +96,11 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Remains, Stri
     Ok(remains)
 }
 
-fn note(card: &[u8], clock_offset: u64, panic: &str, death: &Death) -> Option<Note> {
+fn note(card: &[u8], clock_offset: u64, (panicked_at, panic): (u64, &str), death: &Death) -> Option<Note> {
     let (running, rest) = block(card);
     let (head, body) = block(rest);
     let (started, request) = card::read(head, body)?;
+    let saw_panic = !panic.is_empty() && started <= panicked_at;
     let started = SystemTime::UNIX_EPOCH + Duration::from_nanos(started.wrapping_add(clock_offset));
     let mut note =
         Note::new(Cause::WorkerDied, Some(request), death.at.duration_since(started).unwrap_or_default());
@@ -104,7 +108,7 @@ fn note(card: &[u8], clock_offset: u64, panic: &str, death: &Death) -> Option<No
     note.blocked = running != 0;
     note.worker_index = death.index;
     note.worker_exit = Some(death.exit.clone());
-    if note.blocked && !panic.is_empty() {
+    if note.blocked && saw_panic {
         note.panic = Some(panic.to_owned());
         note.stacks.extend(panic_location(panic).map(|frame| vec![frame]));
     }

@@ -1,1 +1,170 @@
+//! The reader, on memory that is laid out here by hand. A change that breaks these needs a new `LAYOUT`.
 
+use std::time::{Duration, SystemTime};
+
+use proptest::prelude::*;
+
+use super::{
+    Holds, MAGIC, PAGE_WORDS, PANIC_WORDS, WORD,
+    card::CARD_WORDS,
+    remains::{self, Death, Remains},
+    spans::{self, CELL_WORDS},
+};
+
+const PAGE: usize = PAGE_WORDS * WORD;
+const SECOND: u64 = 1_000_000_000;
+pub(crate) const TRACE: u128 = 0xabc;
+
+/// A recorder as a worker would leave it: the header, and one page of each kind.
+#[derive(Clone)]
+pub(crate) struct Image {
+    pub(crate) bytes: Vec<u8>,
+    /// Where something has been written, which is where damage is most telling.
+    written: Vec<usize>,
+    cards: usize,
+    cells: usize,
+}
+
+pub(crate) fn framed(scope: &[u8], span: &[u8]) -> Vec<u8> {
+    [&(scope.len() as u32).to_le_bytes(), &(span.len() as u32).to_le_bytes(), scope, span].concat()
+}
+
+impl Image {
+    /// The worker's clock began at 1,000 s of Unix time.
+    pub(crate) fn new() -> Self {
+        let mut image = Self { bytes: vec![0; 4 * PAGE], written: Vec::new(), cards: 0, cells: 0 };
+        image.block(0, MAGIC, &(1000 * SECOND).to_ne_bytes());
+        for holds in [Holds::Cards, Holds::Cells, Holds::Spans] {
+            image.block(holds as usize * PAGE, holds as u64, &[]);
+        }
+        image
+    }
+
+    fn block(&mut self, at: usize, head: u64, body: &[u8]) {
+        let bytes = [&head.to_ne_bytes(), body].concat();
+        self.bytes[at..][..bytes.len()].copy_from_slice(&bytes);
+        self.written.extend(at..at + bytes.len());
+    }
+
+    pub(crate) fn panic(&mut self, second: u64, text: &str) {
+        self.block(
+            2 * WORD,
+            8 + text.len() as u64,
+            &[&(second * SECOND).to_ne_bytes(), text.as_bytes()].concat(),
+        );
+    }
+
+    pub(crate) fn resource(&mut self, resource: &[u8]) {
+        self.block((2 + PANIC_WORDS) * WORD, resource.len() as u64, resource);
+    }
+
+    /// A traced request that began at that second of the worker's clock.
+    pub(crate) fn card(&mut self, path: &str, span: u64, second: u64, running: bool) {
+        self.cards += 1;
+        let head = u64::from_le_bytes([1 | 4, 0, 0, path.len() as u8, 0, 0, 0, 0]).to_ne_bytes();
+        let ids = [&TRACE.to_le_bytes()[..], &span.to_le_bytes(), &[0; 8]].concat();
+        let card = [&head[..], &(second * SECOND).to_le_bytes(), &ids, path.as_bytes()].concat();
+        self.block(2 * PAGE - self.cards * CARD_WORDS * WORD, running.into(), &card);
+    }
+
+    pub(crate) fn open(&mut self, record: &[u8]) {
+        self.cells += 1;
+        self.block(3 * PAGE - self.cells * CELL_WORDS * WORD, record.len() as u64, record);
+    }
+
+    pub(crate) fn finished(&mut self, acknowledged: &[u8], waiting: &[u8]) {
+        let (start, end) = (acknowledged.len() as u64, (acknowledged.len() + waiting.len()) as u64);
+        self.block(3 * PAGE + WORD, start | end << 31, &[acknowledged, waiting].concat());
+    }
+
+    /// A copy with a few bytes changed, moved or cut off.
+    pub(crate) fn damaged(&self, random: &mut fastrand::Rng) -> Vec<u8> {
+        let mut bytes = self.bytes.clone();
+        for _ in 0..1 << random.u8(..5) {
+            let [at, from] = [(); 2].map(|()| self.written[random.usize(..self.written.len())]);
+            let len = random.usize(1..=64).min(bytes.len() - at.max(from));
+            match random.u8(..6) {
+                0 => bytes[at] ^= 1 << random.u8(..8),
+                1 => bytes[at] = random.u8(..),
+                2 => bytes[at] = bytes[at].wrapping_add_signed(random.i8(-2..=2)),
+                3 => bytes[at..at + len.min(8)].fill([0, 0x7f, 0x80, 0xff][random.usize(..4)]),
+                4 => bytes.copy_within(from..from + len, at),
+                _ => random.fill(&mut bytes[at..at + len]),
+            }
+        }
+        bytes.truncate(if random.u8(..20) == 0 { random.usize(..bytes.len()) } else { usize::MAX });
+        bytes
+    }
+}
+
+/// As after a death at second 10 of the worker's clock.
+pub(crate) fn read(bytes: &[u8], exit: &str) -> Result<Remains, String> {
+    let at = SystemTime::UNIX_EPOCH + Duration::from_secs(1010);
+    remains::read(bytes, &Death { index: 3, exit: exit.to_owned(), at })
+}
+
+#[test]
+fn each_card_becomes_a_note_and_the_running_ones_come_first() {
+    let mut image = Image::new();
+    image.card("/waits", 1, 2, false);
+    image.card("/runs", 2, 7, true);
+
+    let notes = read(&image.bytes, "SIGKILL").unwrap().notes;
+    let facts =
+        notes.iter().map(|it| (&*it.request.as_ref().unwrap().path, it.elapsed.as_secs(), it.blocked));
+    assert_eq!(facts.collect::<Vec<_>>(), [("/runs", 3, true), ("/waits", 8, false)]);
+    assert_eq!((notes[0].worker_index, notes[0].ids().unwrap().trace), (3, TRACE));
+}
+
+#[test]
+fn panic_is_told_only_after_an_abort_and_to_requests_that_ran_when_it_happened() {
+    let mut image = Image::new();
+    image.panic(5, "oh (at no) (at src/a.rs:12:3)");
+    [(1, 2, true), (2, 7, true), (3, 2, false)]
+        .into_iter()
+        .for_each(|(id, at, ran)| image.card("/", id, at, ran));
+    let told = |exit| read(&image.bytes, exit).unwrap().notes.into_iter().filter(|note| note.panic.is_some());
+
+    assert_eq!(told("SIGKILL").count(), 0);
+    let [note] = &told("SIGABRT").collect::<Vec<_>>()[..] else { panic!("not exactly one") };
+    let place = note.location().unwrap();
+    assert_eq!(
+        (note.ids().unwrap().span, place.file.as_deref(), place.line),
+        (1, Some("src/a.rs"), Some(12))
+    );
+}
+
+#[test]
+fn acknowledged_spans_are_left_out() {
+    let mut image = Image::new();
+    image.finished(&framed(b"scope", b"sent"), &framed(b"scope", b"waiting"));
+    assert_eq!(read(&image.bytes, "SIGKILL").unwrap().finished, [(framed(b"scope", b"waiting"), false)]);
+}
+
+#[test]
+fn untouched_memory_is_empty_and_another_layout_is_named() {
+    assert!(read(&vec![0; 2 * PAGE], "SIGKILL").unwrap().notes.is_empty());
+    let mut image = Image::new();
+    image.block(0, MAGIC | 0xff, &[]);
+    assert!(read(&image.bytes, "SIGKILL").unwrap_err().contains("version 255"));
+    image.block(0, !MAGIC, &[]);
+    assert!(read(&image.bytes, "SIGKILL").unwrap_err().contains("damaged"));
+}
+
+proptest! {
+    #![proptest_config(crate::seeded())]
+
+    #[test]
+    fn records_that_were_cut_anywhere_give_the_whole_ones_before_the_cut(
+        spans in prop::collection::vec(prop::collection::vec(any::<u8>(), 1..40), 0..8),
+        cut in 0..400usize,
+    ) {
+        let bytes: Vec<u8> = spans.iter().flat_map(|span| framed(b"scope", span)).collect();
+        let mut end = 0;
+        let whole = spans.iter().take_while(|span| {
+            end += framed(b"scope", span).len();
+            end <= cut
+        });
+        prop_assert!(spans::records(&bytes[..cut.min(bytes.len())]).map(|record| record.span).eq(whole));
+    }
+}
