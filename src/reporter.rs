@@ -24,7 +24,7 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
     sync::spawn("reporter", move || {
         let mut symbols = Symbols::default();
         for job in jobs {
-            // A span processor of the application's may panic, and the next note must still go out.
+            // The application's code may panic, and the next note must still go out.
             let _ = panic::catch_unwind(AssertUnwindSafe(|| job(&mut symbols)));
         }
     });
@@ -41,24 +41,31 @@ pub(crate) fn run(job: impl FnOnce(&mut Symbols) + Send + 'static) {
 /// Reads the program's debug information ahead of the first note. A worker that is never slow never does.
 pub(crate) fn warm() {
     static WARMED: Once = Once::new();
-    WARMED.call_once(|| run(Symbols::warm));
+    WARMED.call_once(|| run(|symbols| symbols.warm()));
 }
 
 pub(crate) fn submit(case: Case) {
     let retiring = case.retires.then(|| case.worker.clone());
     run(move |symbols| {
         let Case { mut note, capture, trace, worker, grave, retires, claim: _claim } = case;
-        capture.write(&mut note, symbols);
-        match trace {
+        capture.write(&mut note, symbols, || is_pressed(&worker));
+        // The log gets the note even if a span processor of the application's panics over it.
+        let _ = panic::catch_unwind(AssertUnwindSafe(|| match trace {
             Some(trace) => trace.note(&mut note, true),
             None => worker.sink.get().into_iter().for_each(|sink| sink.note(&note)),
-        }
+        }));
         publish(&worker, note, grave, retires);
     });
     // A job of its own: after the span has ended, and whatever became of that.
     if let Some(worker) = retiring {
         run(move |_| worker.retire(Reason::Threshold));
     }
+}
+
+/// Whether a note must go now, symbols or not. The flush waits half its time for notes.
+pub(crate) fn is_pressed(worker: &WorkerState) -> bool {
+    let flushing_for = worker.read(|life| life.flush_started).map(|since| since.elapsed());
+    flushing_for.is_some_and(|time| time >= worker.settings.flush_timeout / 3)
 }
 
 /// For a client that left early: no news, so only a sampled span and the observers hear of it.

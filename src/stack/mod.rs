@@ -2,17 +2,20 @@
 
 pub(crate) mod panic;
 mod select;
+mod symbolizer;
 mod symbols;
+#[cfg(test)]
+mod tests;
 
 use std::{
     task::{Context, Waker},
     time::{Duration, Instant},
 };
 
-pub(crate) use symbols::Symbols;
+pub(crate) use symbolizer::Symbols;
 
 use crate::{
-    note::Note,
+    note::{Cause, Note},
     sync::Mutex,
     sys::{probe, snapshot::Snapshot, unwind},
 };
@@ -53,8 +56,9 @@ impl Capture {
         (polled, if stacks.is_empty() { unseen } else { Self::Taken(stacks) })
     }
 
-    /// Symbolizes the stacks into `note`.
-    pub(crate) fn write(self, note: &mut Note, symbols: &mut Symbols) {
+    /// Symbolizes the stacks into `note`, or gives their offsets once it is `pressed` for time.
+    pub(crate) fn write(self, note: &mut Note, symbols: &mut Symbols, pressed: impl Fn() -> bool) {
+        let branches = matches!(self, Self::Taken(_));
         let (stacks, otherwise) = match self {
             Self::Taken(stacks) => (stacks, "no code of the application was running or waiting"),
             Self::Asked(snapshots) => {
@@ -65,7 +69,14 @@ impl Capture {
             Self::Missing(why) => (Vec::new(), why),
             Self::Nothing => return,
         };
-        note.stacks = select::readable(stacks.iter().map(|stack| symbols.frames(stack)));
+        let mut stacks = symbols.frames(stacks, pressed);
+        if note.cause == Cause::Stuck && !stacks.iter().all(|stack| select::is_idle(stack)) {
+            stacks.retain(|stack| !select::is_idle(stack));
+        }
+        note.stacks = select::readable(stacks.into_iter());
+        if branches {
+            select::sort_branches(&mut note.stacks);
+        }
         note.no_stack = note.stacks.is_empty().then_some(otherwise);
     }
 }

@@ -22,9 +22,8 @@ pub(crate) fn watch(in_request: fn() -> bool) {
             if let Some(location) = panic.location() {
                 text = format!("{text} (at {location})");
             }
-            if cfg!(panic = "abort") {
-                recorder::set_panic(&text);
-            }
+            // Any panic may end in an abort: by the build, by another hook, or in a destructor.
+            recorder::set_panic(&text);
             if in_request() {
                 let _ = LAST.try_with(|last| last.set(Some((text, unwind::here()))));
             }
@@ -35,6 +34,7 @@ pub(crate) fn watch(in_request: fn() -> bool) {
 
 /// The message and stack of the panic that this thread has just caught.
 pub(crate) fn caught(payload: &(dyn Any + Send)) -> (String, Capture) {
+    recorder::set_panic("");
     let message = message(payload);
     // What the hook saw is another panic's if this one was resumed, or the hook has been replaced.
     match LAST.take().filter(|(text, _)| text.starts_with(&message)) {

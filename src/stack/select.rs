@@ -35,7 +35,7 @@ const RUNTIME: [&str; 24] = [
 ];
 
 /// Library frames that only pass a call on, and say nothing about what is awaited.
-const GLUE: [&str; 9] = [
+const GLUE: [&str; 11] = [
     "core::pin::",
     "core::future::",
     "core::ops::",
@@ -45,7 +45,13 @@ const GLUE: [&str; 9] = [
     "maybe_done::",
     "poll_fn::",
     "lastwords::sys::",
+    // The compiler merges TCP's calls with UDP's and keeps the latter's name. The frame below fits both.
+    "std::net::udp::",
+    "::socket::UdpSocket",
 ];
+
+/// The functions through which a panic reaches its hook.
+const PANICKING: [&str; 3] = ["rust_begin_unwind", "std::panicking::begin_panic", "panic_with_hook"];
 
 /// The most frames shown of one stack.
 const SHOWN: usize = 48;
@@ -64,7 +70,30 @@ pub(super) fn readable(stacks: impl Iterator<Item = Vec<Frame>>) -> Vec<Vec<Fram
     kept
 }
 
+/// Puts a handler's branches in the order of the source. `join!` and `select!` poll them in turn or at
+/// random, which would give the same hang a different location from one note to the next.
+pub(super) fn sort_branches(branches: &mut [Vec<Frame>]) {
+    branches.sort_by_cached_key(|branch| {
+        let own = branch.iter().rev().filter(|frame| frame.application);
+        own.map(|frame| (frame.file.clone(), frame.line, frame.function.clone())).collect::<Vec<_>>()
+    });
+}
+
+/// Whether a thread only waits for work: `main` in `block_on`, or a spare one of the blocking pool.
+pub(super) fn is_idle(frames: &[Frame]) -> bool {
+    let passes = |modules: [&str; 2]| {
+        frames.iter().any(|frame| modules.iter().any(|module| self_type(&frame.function).starts_with(module)))
+    };
+    passes(["tokio::runtime::park::", "tokio::runtime::blocking::pool::"])
+        && !passes(["tokio::runtime::task::", "lastwords::flight::"])
+}
+
 fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
+    // A panic's stack is taken in our hook, which one of the application's may have called.
+    if frames.iter().any(|frame| frame.function.contains("lastwords::stack::panic::")) {
+        let raises = |frame: &Frame| PANICKING.iter().any(|name| frame.function.contains(name));
+        frames.drain(..frames.iter().rposition(raises).map_or(0, |outermost| outermost + 1));
+    }
     // What called the layer is the same for every request.
     if let Some(layer) = frames.iter().rposition(|frame| frame.function.contains("lastwords::flight::")) {
         frames.truncate(layer);

@@ -1,6 +1,6 @@
 //! Addresses into functions, files and lines.
 
-use std::{collections::HashMap, fmt, ops::Range, path::PathBuf};
+use std::{collections::HashMap, ops::Range, path::PathBuf};
 
 use addr2line::Loader;
 use findshlibs::{IterationControl, Segment, SharedLibrary, TargetSharedLibrary};
@@ -18,35 +18,28 @@ struct Image {
 }
 
 /// Symbolizes from the running image, and remembers what it found.
-#[derive(Default)]
-pub(crate) struct Symbols {
+pub(super) struct Index {
     images: Vec<Image>,
     known: HashMap<usize, Vec<Frame>>,
 }
 
-impl Symbols {
-    /// Whether the program has line tables. Reads only its section headers.
-    pub(crate) fn has_line_tables() -> bool {
-        use object::Object;
-
-        let Ok(file) = sys::running_image().and_then(std::fs::File::open) else { return false };
-        let sections = object::ReadCache::new(file);
-        let elsewhere = |image: &object::File<'_, _>| !matches!(image.format(), object::BinaryFormat::Elf);
-        object::File::parse(&sections).is_ok_and(|image| image.has_debug_symbols() || elsewhere(&image))
+impl Index {
+    /// Reads nothing from disk, and so gives only build ids and offsets.
+    pub(super) fn bare() -> Self {
+        Self { images: images(), known: HashMap::new() }
     }
 
-    /// Does the slow part of the first symbolizing ahead of need.
-    pub(crate) fn warm(&mut self) {
-        if self.images.is_empty() {
-            self.frames(&sys::unwind::here());
+    pub(super) fn load() -> Self {
+        let mut index = Self::bare();
+        // Not inside `images`, which holds the lock that every thread needs in order to unwind.
+        if let Some(program) = index.images.first_mut() {
+            program.loader = sys::running_image().ok().and_then(|path| Loader::new(path).ok());
         }
+        index
     }
 
     /// Every frame of a stack, inlined ones included, innermost first.
     pub(super) fn frames(&mut self, stack: &[usize]) -> Vec<Frame> {
-        if self.images.is_empty() {
-            self.images = images();
-        }
         let mut frames = Vec::new();
         for &address in stack {
             frames.extend_from_slice(
@@ -55,6 +48,16 @@ impl Symbols {
         }
         frames
     }
+}
+
+/// Whether the program has line tables. Reads only its section headers.
+pub(super) fn has_line_tables() -> bool {
+    use object::Object;
+
+    let Ok(file) = sys::running_image().and_then(std::fs::File::open) else { return false };
+    let sections = object::ReadCache::new(file);
+    let elsewhere = |image: &object::File<'_, _>| !matches!(image.format(), object::BinaryFormat::Elf);
+    object::File::parse(&sections).is_ok_and(|image| image.has_debug_symbols() || elsewhere(&image))
 }
 
 fn images() -> Vec<Image> {
@@ -73,10 +76,6 @@ fn images() -> Vec<Image> {
         });
         IterationControl::Continue
     });
-    // Not inside `each`, which holds the lock that every thread needs in order to unwind.
-    if let Some(program) = found.first_mut() {
-        program.loader = sys::running_image().ok().and_then(|path| Loader::new(path).ok());
-    }
     found
 }
 
@@ -108,10 +107,4 @@ fn look_up(images: &[Image], address: usize) -> Vec<Frame> {
         frames.push(Frame { function: symbol(), ..Frame::default() });
     }
     frames
-}
-
-impl fmt::Debug for Symbols {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Symbols").field("known", &self.known.len()).finish_non_exhaustive()
-    }
 }

@@ -5,6 +5,9 @@ pub(crate) use linux::{Snapshot, ThreadId};
 #[cfg(not(target_os = "linux"))]
 pub(crate) use other::{Snapshot, ThreadId};
 
+#[cfg(all(test, target_os = "linux"))]
+mod tests;
+
 #[cfg(target_os = "linux")]
 mod linux {
     use std::{

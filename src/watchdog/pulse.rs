@@ -86,7 +86,7 @@ fn report_wedge(worker: Arc<WorkerState>, silent_for: Duration, round: &Round) {
     note.blocked = true;
     note.worker_index = worker.index.unwrap_or(0);
     reporter::run(move |symbols| {
-        capture.write(&mut note, symbols);
+        capture.write(&mut note, symbols, || reporter::is_pressed(&worker));
         worker.sink.get().into_iter().for_each(|sink| sink.note(&note));
         reporter::publish(&worker, note, true, true);
         worker.found_stuck();
