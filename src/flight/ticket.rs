@@ -31,11 +31,6 @@ impl Ticket {
         })
     }
 
-    /// Starts or stops charging the request's time to its client.
-    pub(crate) fn set_waiting(self, waiting: bool) {
-        self.with(|entry| entry.budget.set_waiting(waiting, entry.worker().now()));
-    }
-
     /// Like `with`, for a change that may move the deadline.
     pub(crate) fn change<T>(self, change: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         let (result, due, worker) = self.with(|entry| {

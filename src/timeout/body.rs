@@ -31,7 +31,7 @@ impl Meter {
     fn set_waiting(&mut self, waiting: bool) {
         if let Some(ticket) = self.ticket.filter(|_| self.waiting != waiting) {
             self.waiting = waiting;
-            ticket.set_waiting(waiting);
+            ticket.with(|entry| entry.budget.set_waiting(waiting, entry.worker().now()));
         }
     }
 }

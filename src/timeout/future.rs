@@ -35,25 +35,16 @@ pub struct ResponseFuture<F: Future> {
     /// `None` once the request is answered, and when an outer layer has it.
     flight: Option<Flight>,
     trace: Option<Arc<dyn Trace>>,
-    /// The time until the first poll is being charged to the client.
-    waiting: bool,
 }
 
 impl<F: Future> ResponseFuture<F> {
     #[inline]
     pub(super) fn new(inner: Option<F>, flight: Flight, trace: Option<Arc<dyn Trace>>) -> Self {
-        Self { inner, flight: Some(flight), trace, waiting: false }
+        Self { inner, flight: Some(flight), trace }
     }
 
     pub(super) fn joined(inner: F) -> Self {
-        Self { inner: Some(inner), flight: None, trace: None, waiting: false }
-    }
-
-    #[cfg(feature = "hyper")]
-    pub(super) fn waiting_for_client(mut self) -> Self {
-        self.flight.iter().for_each(|flight| flight.ticket().set_waiting(true));
-        self.waiting = true;
-        self
+        Self { inner: Some(inner), flight: None, trace: None }
     }
 }
 
@@ -77,9 +68,6 @@ where
         }
         let trace = this.trace.as_deref();
         let Some(flight) = this.flight.as_ref() else { return poll_inner(this.inner, cx) };
-        if std::mem::take(this.waiting) {
-            flight.ticket().set_waiting(false);
-        }
         let result = loop {
             let polled = match flight.errand() {
                 None => flight.run(trace, || poll_inner(this.inner.as_mut(), cx)),

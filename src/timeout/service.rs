@@ -72,9 +72,7 @@ where
 
     #[inline]
     fn call(&self, request: Request<B>) -> Self::Future {
-        // hyper calls at once for a pipelined request, and polls only when the client has read the
-        // response before it.
-        self.shared.call::<M, _, _>(request, |request| self.inner.call(request)).waiting_for_client()
+        self.shared.call::<M, _, _>(request, |request| self.inner.call(request))
     }
 }
 

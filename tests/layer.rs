@@ -1,17 +1,11 @@
 //! The layer in this process, on stacks other than axum's.
 
-#[path = "../support/mod.rs"]
-mod support;
-
-use std::{convert::Infallible, future::pending, time::Duration};
+use std::{convert::Infallible, future::pending};
 
 use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::{BodyExt, Full, combinators::BoxBody};
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
-use lastwords::{Observation, Phase, Reason, RequestState, Settings, TimeoutLayer, Worker};
-use support::Client;
+use lastwords::{Phase, Reason, Settings, TimeoutLayer, Worker};
 use tower::{Layer, ServiceExt};
 
 fn simulated(settings: Settings) -> Worker {
@@ -57,29 +51,4 @@ async fn clones_and_separate_layers_of_a_worker_share_its_count() {
     time_out::<()>(&TimeoutLayer::for_worker(&worker)).await;
     worker.draining().await;
     assert_eq!(worker.reason(), Some(Reason::Threshold));
-}
-
-#[tokio::test]
-async fn pipelined_request_behind_an_unread_response_does_not_count() {
-    let worker = Worker::new(Settings::new().service_timeout(Duration::from_millis(500)).term_on_timeout(1));
-    let mut observer = worker.observe();
-    let larger_than_any_buffer =
-        async |_| Ok::<_, Infallible>(Response::new(Full::new(Bytes::from(vec![0; 64 << 20]))));
-    let service = TimeoutLayer::for_worker(&worker).layer(service_fn(larger_than_any_buffer));
-    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let mut client = Client::connect(listener.local_addr().unwrap()).unwrap();
-    let stream = TokioIo::new(listener.accept().await.unwrap().0);
-    tokio::spawn(http1::Builder::new().serve_connection(stream, service));
-
-    client.send("GET", "/first", &[]).unwrap();
-    let note = loop {
-        let Some(Observation::Request(event)) = observer.next().await else { panic!("events were lost") };
-        match event.state {
-            RequestState::Completed => _ = client.send("GET", "/second", &[]).unwrap(),
-            RequestState::TimedOut => break event.note.unwrap(),
-            _ => {}
-        }
-    };
-    assert_eq!((note.request.as_ref().unwrap().path.as_str(), note.counted), ("/second", false));
-    assert_eq!(worker.timeouts(), 0);
 }
