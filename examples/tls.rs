@@ -21,7 +21,8 @@ use tokio_rustls::{
 
 fn main() -> Result<ExitCode, BoxError> {
     let tls = acceptor()?;
-    let server = lastwords::Server::new().with_env()?.wrap_connections(move |connection| tls.accept(connection));
+    let server =
+        lastwords::Server::new().with_env()?.wrap_connections(move |connection| tls.accept(connection));
     Ok(server.run(async |_worker| {
         Ok(Router::new()
             .route("/", get(async || "hello"))

@@ -18,10 +18,7 @@ use std::{
 use axum::{Router, extract::ConnectInfo};
 use http::{Request, Response};
 use hyper::body::Incoming;
-use hyper_util::{
-    rt::{TokioExecutor, TokioIo},
-    server::conn::auto,
-};
+use hyper_util::{rt::TokioIo, server::conn::auto};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     task::unconstrained,
@@ -29,6 +26,7 @@ use tokio::{
 use tower_service::Service;
 
 use super::{
+    apart::Streams,
     closing::{Decision, Drain, Limits},
     exchange::Exchange,
     line::{Connection, Line},
@@ -75,13 +73,13 @@ pub(super) struct Shared {
     worker: Arc<WorkerState>,
     app: Router,
     wrap: Option<Wrap>,
-    http: auto::Builder<TokioExecutor>,
+    http: auto::Builder<Streams>,
     limits: Limits,
 }
 
 impl Shared {
     pub(super) fn new(worker: Arc<WorkerState>, app: Router, wrap: Option<Wrap>) -> Self {
-        let mut http = auto::Builder::new(TokioExecutor::new());
+        let mut http = auto::Builder::new(Streams);
         // hyper's own header timeout sets a timer for each request, and also closes idle connections.
         http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
         http.http2().enable_connect_protocol().max_header_list_size(LARGEST_HEAD as u32);

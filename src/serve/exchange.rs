@@ -2,6 +2,7 @@
 
 use std::{
     fmt::Write,
+    pin::Pin,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering},
@@ -10,6 +11,7 @@ use std::{
     time::SystemTime,
 };
 
+use axum::body::Body;
 use bytes::Bytes;
 use http::{Method, Request, Response, Version, header};
 
@@ -23,7 +25,7 @@ use crate::{
 
 pub(super) struct Exchange {
     pub(super) line: Arc<Line>,
-    /// The handler runs in a task apart from the one that answers, because the watchdog cannot write
+    /// The handler runs apart from the future that answers, because the watchdog cannot write
     /// to this connection: it is HTTP/2, or wrapped.
     pub(super) apart: bool,
     pub(super) http2: bool,
@@ -34,12 +36,16 @@ pub(super) struct Exchange {
     subscribed: AtomicBool,
     watching: AtomicBool,
     answer: Mutex<Answer>,
+    stream: Mutex<Option<StreamFuture>>,
 }
+
+/// The future by which hyper answers on an HTTP/2 stream.
+pub(super) type StreamFuture = Pin<Box<dyn Future<Output = ()> + Send>>;
 
 enum Answer {
     Awaited(Option<Waker>),
-    /// From the watchdog, for the answering task to pick up.
-    Left(Box<Response<Bytes>>),
+    /// For the answering future to pick up.
+    Left(Response<Body>),
     Begun,
     /// The client left first.
     Unwanted,
@@ -64,17 +70,45 @@ impl Exchange {
             subscribed: AtomicBool::new(false),
             watching: AtomicBool::new(false),
             answer: Mutex::new(Answer::Awaited(None)),
+            stream: Mutex::new(None),
         }))
     }
 
-    /// The watchdog's response if it has left one; otherwise `waker` is woken when it does.
-    pub(super) fn left_response(&self, waker: &Waker) -> Option<Response<Bytes>> {
-        match &mut *self.answer.lock() {
-            Answer::Left(response) => return Some(std::mem::take(response)),
-            Answer::Awaited(Some(waiting)) => waiting.clone_from(waker),
-            answer => *answer = Answer::Awaited(Some(waker.clone())),
+    /// The response if one has been left; otherwise `waker` is woken when one is.
+    pub(super) fn left_response(&self, waker: &Waker) -> Option<Response<Body>> {
+        let mut answer = self.answer.lock();
+        match std::mem::replace(&mut *answer, Answer::Begun) {
+            Answer::Left(response) => return Some(response),
+            _ => *answer = Answer::Awaited(Some(waker.clone())),
         }
         None
+    }
+
+    pub(super) fn is_awaited(&self) -> bool {
+        matches!(*self.answer.lock(), Answer::Awaited(_))
+    }
+
+    /// Leaves `response` for the answering future, unless another came first. If that future is
+    /// resting here it is returned, and the caller must poll it.
+    pub(super) fn leave(&self, response: Response<Body>) -> Option<StreamFuture> {
+        let mut answer = self.answer.lock();
+        let mut waiting = None;
+        if let Answer::Awaited(waker) = &mut *answer {
+            waiting = waker.take();
+            *answer = Answer::Left(response);
+        }
+        drop(answer);
+        let stream = self.take_stream();
+        waiting.filter(|_| stream.is_none()).into_iter().for_each(Waker::wake);
+        stream
+    }
+
+    pub(super) fn take_stream(&self) -> Option<StreamFuture> {
+        self.stream.lock().take()
+    }
+
+    pub(super) fn rest_stream(&self, stream: StreamFuture) {
+        *self.stream.lock() = Some(stream);
     }
 
     /// A response is about to be given to hyper.
@@ -142,23 +176,22 @@ impl Answerer for Exchange {
     }
 
     fn answer(&self, mut response: Response<Bytes>) {
-        // Held throughout, so that the handler's own response cannot begin meanwhile.
-        let mut answer = self.answer.lock();
-        let Answer::Awaited(waiting) = &mut *answer else { return };
         if self.apart {
             if self.is_head {
                 response.body_mut().clear();
             }
-            let waiting = waiting.take();
-            *answer = Answer::Left(Box::new(response));
-            drop(answer);
-            waiting.into_iter().for_each(Waker::wake);
-            return;
+            let stream = self.leave(response.map(Body::from));
+            return stream
+                .zip(self.line.worker.runtime.get())
+                .into_iter()
+                .for_each(|(stream, runtime)| drop(runtime.spawn(stream)));
         }
+        // Held throughout, so that the handler's own response cannot begin meanwhile.
+        let answer = self.answer.lock();
         // Behind an earlier response that is still going out, this one has to wait for the thread.
         let alone = self.line.usage.lock().open == 1;
         let mut wire = self.line.wire.lock();
-        if alone && !wire.unflushed {
+        if matches!(*answer, Answer::Awaited(_)) && alone && !wire.unflushed {
             wire.take(&self.render(&response));
         }
     }

@@ -1,5 +1,6 @@
 //! Connections, and their drain.
 
+mod apart;
 mod closing;
 mod connection;
 mod exchange;

@@ -13,8 +13,10 @@ use http_body::{Frame, SizeHint};
 use pin_project::pin_project;
 use tokio::task::JoinHandle;
 
-use super::exchange::Token;
-use crate::{note::Cause, reply::Verdict};
+use super::{
+    apart::{Apart, Streams},
+    exchange::Token,
+};
 
 #[pin_project]
 pub(super) struct Responding {
@@ -27,11 +29,14 @@ pub(super) struct Responding {
 #[allow(clippy::large_enum_variant, reason = "boxing would cost each request an allocation")]
 enum Handler {
     Here(#[pin] RouteFuture<Infallible>),
-    Apart(Task),
+    /// With its task, unless it shares the stream's.
+    Apart {
+        _task: Option<Task>,
+    },
 }
 
 /// Cancels the handler when the client leaves, as dropping its future would.
-struct Task(JoinHandle<Result<Response<Body>, Infallible>>);
+struct Task(JoinHandle<()>);
 
 impl Drop for Task {
     fn drop(&mut self) {
@@ -41,8 +46,15 @@ impl Drop for Task {
 
 impl Responding {
     pub(super) fn new(handler: RouteFuture<Infallible>, token: Token) -> Self {
-        let handler =
-            if token.0.apart { Handler::Apart(Task(tokio::spawn(handler))) } else { Handler::Here(handler) };
+        let exchange = &token.0;
+        let handler = if exchange.http2 {
+            Streams::stage(Apart::new(handler, exchange.clone()));
+            Handler::Apart { _task: None }
+        } else if exchange.apart {
+            Handler::Apart { _task: Some(Task(tokio::spawn(Apart::new(handler, exchange.clone())))) }
+        } else {
+            Handler::Here(handler)
+        };
         Self { handler, token: Some(token) }
     }
 }
@@ -55,17 +67,9 @@ impl Future for Responding {
         let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
         let Ok(mut response) = match this.handler.project() {
             HandlerProjection::Here(handler) => ready!(handler.poll(cx)),
-            HandlerProjection::Apart(task) => match Pin::new(&mut task.0).poll(cx) {
-                // The layer answers a handler's panic, so this is one in a destructor.
-                Poll::Ready(joined) => joined.unwrap_or_else(|_| {
-                    Ok(Verdict { cause: Cause::Panic, upload: false, grpc: false }
-                        .response(None)
-                        .map(Body::from))
-                }),
-                Poll::Pending => match exchange.left_response(cx.waker()) {
-                    Some(response) => Ok(response.map(Body::from)),
-                    None => return Poll::Pending,
-                },
+            HandlerProjection::Apart { .. } => match exchange.left_response(cx.waker()) {
+                Some(response) => Ok(response),
+                None => return Poll::Pending,
             },
         };
         exchange.respond(response.status());

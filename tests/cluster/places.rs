@@ -20,7 +20,8 @@ fn children(process: u32) -> Vec<u32> {
         let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
         stat.rsplit_once(") ")?.1.split(' ').nth(1)?.parse().ok()
     };
-    let all = fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    let all =
+        fs::read_dir("/proc").unwrap().filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
     all.filter(|pid| parent(pid) == Some(process)).collect()
 }
 
@@ -66,7 +67,8 @@ fn systemd_passes_the_socket_and_hears_of_the_start_and_the_stop_only() {
         };
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let mut early = Client::connect(listener.local_addr().unwrap()).unwrap();
-        let mut launch = flags.steer(through_shell(r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$0" 3<&0 </dev/null"#));
+        let mut launch =
+            flags.steer(through_shell(r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$0" 3<&0 </dev/null"#));
         launch.0.stdin(OwnedFd::from(listener)).env("NOTIFY_SOCKET", folder.path().join("notify"));
         flags.raise("hold-boot");
         let mut server = launch.set("workers", workers).spawn();
@@ -120,7 +122,8 @@ fn behind_nginx_on_a_unix_socket_replacements_fail_no_request() {
     let (root, front) = (folder.path().display(), folder.path().join("front.sock"));
     let server = fixture().set("listen", format!("unix:{root}/app.sock")).spawn();
     let mut gone = server.settled(1, &[]);
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {root};"));
+    let temporary =
+        ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {root};"));
     let config = format!(
         "daemon off; master_process off; pid {root}/pid; events {{}}
          http {{
@@ -169,9 +172,15 @@ fn connect_info_is_the_peer() {
 fn children_of_a_worker_inherit_neither_its_sockets_nor_its_role() {
     let server = fixture().start();
     let open = server.get("/child/descriptors").body;
-    assert!(open.contains("0 -> /dev/null") && !open.contains("socket:") && !open.contains("memfd"), "{open}");
+    assert!(
+        open.contains("0 -> /dev/null") && !open.contains("socket:") && !open.contains("memfd"),
+        "{open}"
+    );
     assert!(!open.contains("fixture-cluster"), "{open}");
 
     let child = server.get("/child/server").body;
-    assert_ne!(server.logged(&format!("supervisor (pid {child}) listening on ")), server.address().to_string());
+    assert_ne!(
+        server.logged(&format!("supervisor (pid {child}) listening on ")),
+        server.address().to_string()
+    );
 }

@@ -82,7 +82,8 @@ fn status_has_each_worker_and_the_recent_notes() {
         assert!(listed.iter().all(|it| it["age_seconds"].as_f64().unwrap() >= 0.3));
         assert!(!status.to_string().contains("hunter2"));
 
-        let mounted: Value = eventually("the mounted route", || serde_json::from_str(&server.get("/status").body).ok());
+        let mounted: Value =
+            eventually("the mounted route", || serde_json::from_str(&server.get("/status").body).ok());
         assert_eq!(mounted["workers"].as_array().unwrap().len(), pids.len());
     }
 }

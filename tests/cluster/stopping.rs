@@ -10,7 +10,9 @@ fn patient(launch: Launch) -> Launch {
 
 #[test]
 fn supervisor_hook_runs_once_after_the_workers_and_all_are_told_the_signal() {
-    for (workers, stop, name) in [(2, Signal::TERM, "SIGTERM"), (1, Signal::QUIT, "SIGQUIT"), (0, Signal::INT, "SIGINT")] {
+    for (workers, stop, name) in
+        [(2, Signal::TERM, "SIGTERM"), (1, Signal::QUIT, "SIGQUIT"), (0, Signal::INT, "SIGINT")]
+    {
         let flags = Flags::new(&["hooks"]);
         let mut server = flags.fixture().set("workers", workers).spawn();
         server.settled(workers.max(1), &[]);
@@ -19,7 +21,10 @@ fn supervisor_hook_runs_once_after_the_workers_and_all_are_told_the_signal() {
         assert!(server.exit().success());
         let mut expected = vec![format!("worker hook: {name}"); workers.max(1) as usize];
         expected.push(format!("supervisor hook: {name}"));
-        assert_eq!(server.log().lines().filter(|line| line.contains(" hook: ")).collect::<Vec<_>>(), expected);
+        assert_eq!(
+            server.log().lines().filter(|line| line.contains(" hook: ")).collect::<Vec<_>>(),
+            expected
+        );
     }
 }
 

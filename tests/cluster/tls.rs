@@ -21,7 +21,8 @@ struct Site {
 
 impl Site {
     fn start(threads: usize) -> Self {
-        let (files, made) = (TempDir::new().unwrap(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
+        let (files, made) =
+            (TempDir::new().unwrap(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
         let (cert, key) = (files.path().join("cert.pem"), files.path().join("key.pem"));
         fs::write(&cert, made.cert.pem()).unwrap();
         fs::write(&key, made.signing_key.serialize_pem()).unwrap();

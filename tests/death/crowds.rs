@@ -96,7 +96,11 @@ fn random_kills_under_load_lose_no_trace_of_an_answered_request() {
         let lost: Vec<_> = answered.iter().filter(|trace| !whole(trace)).collect();
         let died = server_spans(received).filter(|span| span.get("error.type") == "worker_died").count();
         let twice = received.spans.len() - arrived.len();
-        println!("{kills} kills: {} answered, {} lost, {died} died, {twice} spans twice", answered.len(), lost.len());
+        println!(
+            "{kills} kills: {} answered, {} lost, {died} died, {twice} spans twice",
+            answered.len(),
+            lost.len()
+        );
         assert!(!answered.is_empty() && lost.is_empty(), "{lost:?}");
     });
 }

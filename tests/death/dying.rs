@@ -8,13 +8,17 @@ fn obituary(collector: &Collector, trace: &str, exit: &str, running: bool) -> Sp
     let span = collector.server_span(trace);
     assert_eq!((span.is_error, span.get("error.type")), (true, "worker_died"));
     assert_eq!((span.get("lastwords.worker.exit"), span.get("lastwords.worker.index")), (exit, "0"));
-    assert_eq!((span.get("lastwords.running"), span.parent_id.as_str()), (&*running.to_string(), CALLER_SPAN));
+    assert_eq!(
+        (span.get("lastwords.running"), span.parent_id.as_str()),
+        (&*running.to_string(), CALLER_SPAN)
+    );
     span
 }
 
 /// Sends a request that waits without ever being polled again.
 fn nap(server: &Server) -> (Client, String) {
-    let (before, mut client) = (server.status()["workers"][0]["in_flight"].as_u64().unwrap(), server.connect());
+    let (before, mut client) =
+        (server.status()["workers"][0]["in_flight"].as_u64().unwrap(), server.connect());
     let trace = client.send("GET", NAP, &[]).unwrap();
     until("the request", || server.status()["workers"][0]["in_flight"] == before + 1);
     (client, trace)
@@ -50,7 +54,8 @@ fn killed_worker_leaves_every_span_open_or_finished_in_its_place() {
 
 #[test]
 fn each_way_of_dying_is_named_and_the_request_that_ran_is_marked() {
-    let ways = [("abort", "SIGABRT"), ("segfault", "SIGSEGV"), ("overflow", "SIGABRT"), ("exit", "exit status 3")];
+    let ways =
+        [("abort", "SIGABRT"), ("segfault", "SIGSEGV"), ("overflow", "SIGABRT"), ("exit", "exit status 3")];
     for (how, exit) in ways {
         let collector = Collector::start();
         let server = through_shell(r#"ulimit -c 0; exec "$0""#).exporting(&collector).start();
@@ -132,14 +137,18 @@ fn without_telemetry_the_note_goes_to_the_log_and_to_status() {
     signal(worker, Signal::KILL);
 
     let note = server.logged("worker_died: GET /hold/");
-    assert!(note.contains("(SIGKILL)") && note.contains("running on a thread") && note.contains(&trace), "{note}");
+    assert!(
+        note.contains("(SIGKILL)") && note.contains("running on a thread") && note.contains(&trace),
+        "{note}"
+    );
     until("the note in /status", || server.status()["notes"][0]["trace_id"] == trace);
 }
 
 #[test]
 fn request_that_has_had_its_note_gets_no_second_one_when_the_worker_dies() {
     let collector = Collector::start();
-    let mut server = fixture().exporting(&collector).set("service_timeout", 0.5).set("stuck_timeout", 600).start();
+    let mut server =
+        fixture().exporting(&collector).set("service_timeout", 0.5).set("stuck_timeout", 600).start();
     let (worker, (mut held, trace)) = (server.worker(), server.begin("hold", &[]));
     assert_eq!(held.read().unwrap().status, 503);
     collector.server_span(&trace);
@@ -164,7 +173,10 @@ fn long_values_are_cut_and_secrets_stay_out() {
     signal(worker, Signal::KILL);
 
     let span = obituary(&collector, &trace, "SIGKILL", true);
-    assert!(span.get("url.path").starts_with("/hold/zzz") && span.get("http.route") == "/hold/{tag}", "{span:?}");
+    assert!(
+        span.get("url.path").starts_with("/hold/zzz") && span.get("http.route") == "/hold/{tag}",
+        "{span:?}"
+    );
     assert!(!format!("{span:?}{}", server.logged("worker_died")).contains("hunter2"));
 }
 

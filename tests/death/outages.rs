@@ -13,7 +13,8 @@ fn what_a_retiring_worker_cannot_deliver_the_supervisor_delivers_later_and_once(
             collector.come_up();
         }
         let launch = fixture().exporting(&collector).env("OTEL_BSP_EXPORT_TIMEOUT", 2000);
-        let mut server = launch.set("service_timeout", 0.3).set("term_on_timeout", 1).set("flush_timeout", 0.5).spawn();
+        let mut server =
+            launch.set("service_timeout", 0.3).set("term_on_timeout", 1).set("flush_timeout", 0.5).spawn();
         let (old, reply) = (server.settled(1, &[])[0], server.get(NAP));
         assert_eq!(reply.status, 503);
         server.logged(&format!("(pid {old}) is gone (exit status 0): threshold"));
@@ -94,5 +95,8 @@ fn full_queue_gives_up_ordinary_spans_counts_them_and_keeps_the_note() {
     collector.come_up();
     assert_eq!(collector.server_span(&trace).get("error.type"), "worker_died");
     assert!(server.stop().success());
-    assert!(collector.received.change(|it| it.spans.iter().filter(|span| span.name == "GET /hello").count()) <= 10);
+    assert!(
+        collector.received.change(|it| it.spans.iter().filter(|span| span.name == "GET /hello").count())
+            <= 10
+    );
 }
