@@ -48,6 +48,7 @@ pub(crate) struct Entry {
     /// When the stage was last changed by a deadline.
     pub(crate) since: Nanos,
     pub(crate) budget: Budget,
+    pub(crate) own_budget: bool,
     wait: Nanos,
     slow_at: Nanos,
     /// `slow_after` has passed, and the stack has not been taken yet.
@@ -87,6 +88,7 @@ impl Entry {
             due: NEVER,
             since: 0,
             budget: Budget::new(0, NEVER, NEVER),
+            own_budget: false,
             wait: NEVER,
             slow_at: NEVER,
             slow: false,
@@ -105,11 +107,11 @@ impl Entry {
 
     #[inline]
     pub(super) fn start(&mut self, start: Start<'_>) -> Replaced {
-        let Start { worker, budget, wait, facts, response, answerer, trace } = start;
+        let Start { worker, budget, own_budget, wait, facts, response, answerer, trace } = start;
         self.card.write(budget.started, facts);
         self.stage = Stage::Flying;
         self.generation += 1;
-        self.budget = budget;
+        (self.budget, self.own_budget) = (budget, own_budget);
         self.wait = wait.unwrap_or(NEVER);
         self.slow_at = budget.started.saturating_add(worker.live.slow_after.get());
         (self.slow, self.halfway, self.cut, self.held) = (false, false, false, true);

@@ -14,6 +14,7 @@ use std::{
     sync::Arc,
     task::Waker,
     thread,
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -54,6 +55,8 @@ pub(crate) trait Answerer: Send + Sync {
 pub(crate) struct Start<'a> {
     pub(crate) worker: &'a Arc<WorkerState>,
     pub(crate) budget: Budget,
+    /// The budget is the layer's own, and not the worker's `service_timeout`.
+    pub(crate) own_budget: bool,
     pub(crate) wait: Option<Nanos>,
     pub(crate) facts: &'a Facts<'a>,
     pub(crate) response: Option<&'a Arc<Response<Bytes>>>,
@@ -162,10 +165,10 @@ impl Flight {
     }
 
     /// Tells observers of a step that makes no note.
-    pub(crate) fn announce(&self, state: RequestState) {
+    pub(crate) fn announce(&self, state: RequestState, service: Duration) {
         let Some((events, event)) = self.slot().with(|entry| {
             let events = entry.worker().events.get().filter(|events| events.receiver_count() > 0)?.clone();
-            let (request, service) = (entry.card.request()?, entry.elapsed());
+            let request = entry.card.request()?;
             let (wait, budget) = (entry.wait(), entry.allowed());
             Some((events, RequestEvent { state, request, wait, budget, service, note: None }))
         }) else {
@@ -187,7 +190,7 @@ impl Drop for Flight {
 #[derive(Debug)]
 pub(crate) struct Landing {
     pub(crate) flight: Flight,
-    pub(crate) elapsed: std::time::Duration,
+    pub(crate) elapsed: Duration,
     /// The reporter still has a note that must reach the span before it ends.
     pub(crate) reported: bool,
     pub(crate) observed: bool,

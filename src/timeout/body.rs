@@ -141,7 +141,8 @@ metered! {
     [D: bytes::Buf + 'static, E: 'static] UnsyncBoxBody<D, E> => Self, |body, meter| reboxed(body, meter, BodyExt::boxed_unsync);
     [B: Body] RequestBody<B> => Self, |body, meter| Self {
         inner: body.inner,
-        meter: if meter.ticket.is_some() { meter } else { body.meter },
+        // The outermost layer has the request.
+        meter: if body.meter.ticket.is_some() { body.meter } else { meter },
     };
     [D: bytes::Buf] Full<D> => Self, |body, _meter| body;
     [D: bytes::Buf] Empty<D> => Self, |body, _meter| body;

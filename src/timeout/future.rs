@@ -12,7 +12,10 @@ use http::Response;
 use pin_project::{pin_project, pinned_drop};
 
 use crate::{
-    flight::{Flight, Landing, Ticket, entry::Errand},
+    flight::{
+        Flight, Landing, Ticket,
+        entry::{Entry, Errand},
+    },
     note::Cause,
     reply, reporter,
     stack::{self, CAPPED, Capture},
@@ -180,13 +183,14 @@ fn client_left<F: Future>(flight: &Flight, trace: Option<&dyn Trace>, inner: Pin
 /// only now that the request has a deadline already.
 #[cold]
 fn join_late(outer: Ticket, flight: &mut Option<Flight>, trace: &mut Option<Arc<dyn Trace>>) {
-    let terms = flight.as_ref().and_then(|flight| {
-        flight
-            .ticket()
-            .with(|entry| entry.is_open().then(|| (entry.budget.granted, entry.response.clone())))?
-    });
-    if let Some((granted, response)) = terms {
-        outer.change(|entry| entry.adopt(Some(granted), response.as_ref(), None));
+    let terms = |entry: &mut Entry| {
+        let granted = entry.own_budget.then_some(entry.budget.granted);
+        entry.is_open().then(|| (granted, entry.response.clone(), entry.worker().clone()))
+    };
+    if let Some((granted, response, worker)) =
+        flight.as_ref().and_then(|flight| flight.ticket().with(terms)?)
+    {
+        outer.change(|entry| entry.adopt(granted, response.as_ref(), granted.is_none().then_some(&worker)));
         trace.take().into_iter().for_each(|trace| trace.discard());
         *flight = None;
     }
@@ -211,7 +215,7 @@ fn finish(landing: Landing, trace: Option<Arc<dyn Trace>>, mut outcome: Outcome)
     let finish = move || {
         trace.iter().for_each(|trace| trace.finish(outcome));
         if observed {
-            flight.announce(RequestState::Completed);
+            flight.announce(RequestState::Completed, elapsed);
         }
         drop(flight);
     };

@@ -2,6 +2,7 @@ use std::{
     marker::PhantomData,
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use http::{Request, Response};
@@ -120,6 +121,7 @@ impl Shared {
         let flight = Flight::start(Start {
             worker,
             budget,
+            own_budget: limit != Limit::Default,
             wait: claims.wait,
             facts: &scan.facts,
             response: self.rules.response.as_ref(),
@@ -132,7 +134,7 @@ impl Shared {
             return ResponseFuture::new(None, flight, trace);
         }
         if worker.events.get().is_some() {
-            flight.announce(RequestState::Started);
+            flight.announce(RequestState::Started, Duration::ZERO);
         }
         let meter = if has_body { Meter::of(flight.ticket()) } else { Meter::OFF };
         let called = flight.run(trace.as_deref(), || call(request.map(|body| M::wrap(body, meter))));

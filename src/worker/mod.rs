@@ -213,7 +213,8 @@ pub(crate) fn check(settings: &Settings) {
     static BUILD: Once = Once::new();
     settings.conflicts().for_each(|conflict| log::warn(conflict.to_owned()));
     BUILD.call_once(|| {
-        if !Symbols::has_line_tables() {
+        // A worker's supervisor has said it already.
+        if std::env::var_os(crate::config::ROLE).is_none() && !Symbols::has_line_tables() {
             log::warn(
                 "this build has no line tables, so notes cannot name a file and a line; set debug = \"limited\" \
                  under [profile.release] in Cargo.toml, and do not strip the binary"
