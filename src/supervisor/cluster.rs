@@ -56,6 +56,7 @@ pub(super) struct Cluster {
     /// `None` once the server drains, so that new connections are refused and not left waiting.
     listener: Option<Bound>,
     programs: BTreeMap<Image, Program>,
+    reloads: Image,
     home: PathBuf,
     wishes: watch::Sender<Wishes>,
     news: mpsc::Sender<News>,
@@ -84,6 +85,7 @@ impl Cluster {
                 Program::running().map_err(Error::io("open this program, to start workers from"))?,
             )]
             .into(),
+            reloads: 0,
             home: Program::home().map_err(Error::io("find this program's file"))?,
             reserve: (for_hooks + Duration::from_secs(1)).min(settings.stop_timeout / 4),
             settings,
@@ -263,9 +265,9 @@ impl Cluster {
             }
             Signal::Hup => match Program::at(self.home.clone()) {
                 Ok(program) => {
-                    let image = self.programs.keys().last().map_or(0, |last| last + 1);
-                    self.programs.insert(image, program);
-                    Event::Reload(image)
+                    self.reloads += 1;
+                    self.programs.insert(self.reloads, program);
+                    Event::Reload(self.reloads)
                 }
                 Err(error) => {
                     return log::error(format!(

@@ -23,6 +23,9 @@ fn cause(child: &Child) -> (&'static str, String, bool) {
         }
         (Some(Offence::Frozen), ..) => ("frozen", "it was silent for stuck_timeout".to_owned(), false),
         (Some(Offence::Overstayed), ..) => ("overstayed", "it outstayed its bounds".to_owned(), false),
+        (Some(Offence::Crowding), ..) => {
+            ("overstayed", "too many workers were on their way out".to_owned(), false)
+        }
         (None, Some(error), _) => ("boot_failed", error.clone(), false),
         (None, None, Some(reason)) if child.exit.is_some_and(|(status, _)| status.exited()) => {
             (reason.as_str(), reason.to_string(), true)

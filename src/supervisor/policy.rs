@@ -15,7 +15,9 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// The longest wait while nobody serves in the seat.
 const LONGEST_VACANCY: Duration = Duration::from_secs(1);
 /// While a seat has this many workers on their way out, one that still serves is not replaced.
-pub(super) const MOST_LEAVING: usize = 4;
+const MOST_LEAVING: usize = 4;
+/// An empty seat is filled however many are on their way out. Past this many, the oldest is killed for it.
+const MOST_IN_SEAT: usize = 12;
 /// If no worker has ever booted, a seat's failures end the server at this many.
 const BOOT_TRIES: u32 = 3;
 /// A worker is killed this long after the sum of its own bounds.
@@ -61,6 +63,7 @@ pub(super) enum Offence {
     SlowBoot,
     Frozen,
     Overstayed,
+    Crowding,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -131,7 +134,8 @@ impl Policy {
 
     /// Whether a worker may still be started from `image`.
     pub(super) fn needs(&self, image: Image) -> bool {
-        image >= self.proven.unwrap_or(0)
+        let booting = |member: &Member| member.stage == Stage::Booting && member.image == image;
+        image == self.wanted || Some(image) == self.proven || self.members.values().any(booting)
     }
 
     pub(super) fn on(&mut self, event: Event, now: Instant) {
@@ -304,6 +308,11 @@ impl Policy {
     }
 
     fn start(&mut self, index: usize, now: Instant) {
+        let living = || self.members.iter().filter(|(_, it)| it.index == index && it.stage != Stage::Killed);
+        if let Some((&oldest, _)) = living().next().filter(|_| living().count() >= MOST_IN_SEAT) {
+            self.set_stage(oldest, Stage::Killed, now);
+            self.actions.push(Action::Kill(oldest, Offence::Crowding));
+        }
         let (id, image) = (self.next_id, self.wanted);
         self.next_id += 1;
         self.seats[index].wait = None;
