@@ -2,7 +2,7 @@
 
 pub(crate) mod status;
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -27,6 +27,10 @@ const CHECK_EVERY: Duration = Duration::from_secs(1);
 const CHECK_WITHIN: Duration = Duration::from_secs(2);
 /// How long a worker waits for its supervisor's view before it gives its own.
 const SUPERVISOR_WAIT: Duration = Duration::from_secs(1);
+
+/// Past this many connections to the probes the oldest is closed, so that clients cannot use up the
+/// descriptors that a supervisor needs to start workers.
+const MOST_CONNECTIONS: usize = 64;
 
 /// What the probes speak for: a supervisor, or a worker.
 pub(crate) trait Source: Send + Sync + 'static {
@@ -85,7 +89,17 @@ pub(crate) async fn serve(probes: Option<Bound>, routes: Router) {
         Some(Err(error)) => return log::error(format!("the probes are not served: {error}")),
         None => return,
     };
+    let mut connections = VecDeque::<tokio::task::JoinHandle<_>>::new();
     loop {
+        connections.retain(|connection| !connection.is_finished());
+        if connections.len() > MOST_CONNECTIONS
+            && let Some(oldest) = connections.pop_front()
+        {
+            // It may be one of a burst, with its request not read yet.
+            tokio::task::yield_now().await;
+            oldest.abort();
+            let _ = oldest.await;
+        }
         let ((stream, peer), routes) = (listener.accept().await, routes.clone());
         let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
             match peer {
@@ -96,7 +110,7 @@ pub(crate) async fn serve(probes: Option<Bound>, routes: Router) {
         });
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10)).max_buf_size(16 << 10);
-        tokio::spawn(http.serve_connection(TokioIo::new(stream), service));
+        connections.push_back(tokio::spawn(http.serve_connection(TokioIo::new(stream), service)));
     }
 }
 
@@ -143,15 +157,22 @@ impl Worker {
                 });
             }
         };
-        let run = move || {
-            let running = tokio::spawn(tokio::time::timeout(CHECK_WITHIN, check()));
-            async { matches!(running.await, Ok(Ok(true))) }
+        let check = Arc::new(check);
+        let mut run = async move || {
+            let check = check.clone();
+            let mut running = tokio::spawn(async move { check().await });
+            let outcome = tokio::time::timeout(CHECK_WITHIN, &mut running).await;
+            record(matches!(outcome, Ok(Ok(true))));
+            running.abort();
+            running
         };
-        record(run().await);
-        let state = self.state.clone();
+        let (state, mut last) = (self.state.clone(), run().await);
         tokio::spawn(async move {
             while tokio::time::timeout(CHECK_EVERY, state.reached(Phase::Draining)).await.is_err() {
-                record(run().await);
+                // A check that blocks cannot be aborted, and must not take a second thread.
+                if last.is_finished() {
+                    last = run().await;
+                }
             }
         });
     }
