@@ -123,6 +123,11 @@ fn flush(worker: &Arc<WorkerState>, reason: Reason, deadline: Instant) -> String
     let unreported = || table::count(worker, |_, entry| entry.verdict().is_none() || entry.cases > 0);
     let now = Instant::now();
     glance_until(now + deadline.saturating_duration_since(now) / 2, || unreported() == 0);
+    if let late @ 1.. = unreported() {
+        log::warn(format!(
+            "the notes of {late} requests are not ready, and the flush goes ahead without them"
+        ));
+    }
 
     // Without a supervisor, nobody else counts this exit.
     worker
