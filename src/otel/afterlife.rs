@@ -56,3 +56,6 @@ pub(super) fn speak_for(remains: &mut Remains, processor: &Processor) {
     }
     processor.hurry();
 }
+
+#[cfg(test)]
+mod tests;

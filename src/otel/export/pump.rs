@@ -113,20 +113,8 @@ impl Pump {
         runtime.enable_all().thread_name("lw-export").on_thread_start(|| EXPORTING.set(true));
         let runtime = runtime.build().map_err(Error::io("start the export runtime"))?;
         batching.max_batch = batching.max_batch.min(batching.max_queue.unwrap_or(usize::MAX)).max(1);
-        let state = State {
-            queue: Queue::new(batching.max_queue),
-            urgent: false,
-            told: false,
-            flushes: 0,
-            failures: 0,
-            failed_at: None,
-            not_before: None,
-            answered: false,
-            lost_logged: 0,
-            closed: false,
-        };
         let pump = Arc::new(Self {
-            state: Mutex::new(state),
+            state: Mutex::new(State::new(batching.max_queue)),
             batching,
             work: Notify::new(),
             progress: Condvar::new(),
@@ -253,6 +241,21 @@ impl Pump {
 }
 
 impl State {
+    fn new(max_queue: Option<usize>) -> Self {
+        Self {
+            queue: Queue::new(max_queue),
+            urgent: false,
+            told: false,
+            flushes: 0,
+            failures: 0,
+            failed_at: None,
+            not_before: None,
+            answered: false,
+            lost_logged: 0,
+            closed: false,
+        }
+    }
+
     fn retry_at(&self, jitter: f64) -> Option<Instant> {
         let longest = if self.flushes > 0 { FLUSH_BACKOFF } else { LONGEST_BACKOFF };
         let backoff = FIRST_BACKOFF.saturating_mul(1 << self.failures.checked_sub(1)?.min(16)).min(longest);
@@ -281,5 +284,30 @@ impl State {
         self.queue.settle(rejected);
         (self.answered, self.failures, self.failed_at, self.not_before) = (true, 0, None, None);
         warning
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How long after a failure, with this `Retry-After`, the next try comes.
+    fn fail(state: &mut State, after: Option<Duration>) -> u128 {
+        state.take(Outcome::Retry { after, answered: true, why: String::new() });
+        (state.retry_at(1.0).unwrap() - state.failed_at.unwrap()).as_millis()
+    }
+
+    #[test]
+    fn retries_slow_down_until_a_batch_is_taken() {
+        let mut state = State::new(None);
+        assert_eq!([(); 8].map(|()| fail(&mut state, None)), [100, 200, 400, 800, 1600, 3200, 5000, 5000]);
+        state.take(Outcome::Accepted { rejected: 0, message: String::new() });
+        assert_eq!((state.retry_at(1.0), fail(&mut state, None)), (None, 100));
+    }
+
+    #[test]
+    fn flush_tries_more_often_but_not_before_the_collector_allows() {
+        let mut state = State { flushes: 1, failures: 9, ..State::new(None) };
+        assert_eq!((fail(&mut state, None), fail(&mut state, Some(Duration::from_secs(7)))), (250, 7000));
     }
 }
