@@ -33,7 +33,9 @@ fn main() -> Result<ExitCode, BoxError> {
 fn acceptor() -> Result<TlsAcceptor, BoxError> {
     let file = |variable| env::var_os(variable).ok_or(format!("set {variable} to a PEM file"));
     let chain = CertificateDer::pem_file_iter(file("TLS_CERT")?)?.collect::<Result<_, _>>()?;
-    let mut config = ServerConfig::builder_with_provider(Arc::new(ring::default_provider()))
+    #[allow(deprecated, reason = "ring builds quickly; for post-quantum key exchange, use aws_lc_rs")]
+    let provider = Arc::new(ring::default_provider());
+    let mut config = ServerConfig::builder_with_provider(provider)
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, PrivateKeyDer::from_pem_file(file("TLS_KEY")?)?)?;
