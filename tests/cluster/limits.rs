@@ -31,11 +31,11 @@ fn header_timeout_closes_connections_that_send_no_whole_head_and_spares_the_rest
 }
 
 #[test]
-fn head_beyond_64_kib_is_refused() {
-    let server = fixture().start();
-    for (size, status) in [(60 << 10, 200), (66 << 10, 431)] {
+fn head_that_has_not_ended_after_64_kib_is_refused() {
+    let (server, start) = (fixture().start(), "GET /hello HTTP/1.1\r\nhost: test\r\npadding: ");
+    for (end, status) in [("\r\n\r\n", 200), ("zzzz", 431)] {
         let mut client = server.connect();
-        client.send("GET", "/hello", &[("padding", &"z".repeat(size))]).unwrap();
+        client.write([start, &"z".repeat((64 << 10) - start.len() - end.len()), end].concat()).unwrap();
         assert_eq!(client.read().unwrap().status, status);
     }
 }

@@ -99,3 +99,15 @@ fn status_is_refused_through_a_proxy_unless_it_is_public() {
         }
     }
 }
+
+#[test]
+fn idle_connections_to_the_probes_starve_neither_them_nor_a_replacement() {
+    let server = through_shell(r#"ulimit -n 150; exec "$0""#).start();
+    let old = server.worker();
+    let _crowd: Vec<_> = (0..200).map(|_| Client::connect(server.probes()).unwrap()).collect();
+    assert_eq!(server.probe("/livez").status, 200);
+    server.signal(Signal::HUP);
+
+    assert_ne!(server.replaced(old), old);
+    assert_eq!(server.times_logged("cannot"), 0);
+}

@@ -166,6 +166,7 @@ fn timeouts_further_apart_than_timeout_window_do_not_add_up() {
     let server = launch.spawn();
     let old = server.settled(1, &[])[0];
     assert!((0..3).all(|_| server.get(NAP).status == 503));
+    until("their notes", || server.times_logged("timeout: GET") == 3);
     assert_eq!(server.settled(1, &[]), [old]);
 
     let mut clients = [(); 4].map(|()| server.connect());

@@ -59,13 +59,16 @@ fn stop_timeout_bounds_a_hanging_request_hook_and_collector_together() {
         collector.behave(Behaviour::Hang);
         let launch = patient(flags.fixture().exporting(&collector)).set("workers", workers);
         let mut server = launch.set("flush_timeout", 0.5).set("stop_timeout", 3).start();
+        // A debug build takes seconds over its first stack, which this stop does not have.
+        server.get("/panic");
+        server.logged("panic: GET /panic");
         let (mut waiting, trace) = server.begin("wait", &[]);
 
         assert!(server.stop().success());
         assert_eq!(waiting.read().unwrap().status, 503);
         assert!(server.logged("shutdown: GET /wait").contains(&trace));
         server.logged("exit hook \"farewell\" did not finish");
-        assert!(collector.received.change(|it| it.attempts) > 0, "the flush had no time");
+        assert!(server.logged("exits: SIGTERM; ").starts_with("0 spans delivered"));
     }
 }
 

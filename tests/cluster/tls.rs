@@ -34,7 +34,9 @@ impl Site {
     }
 
     async fn connect(&self, protocol: &str) -> TlsStream<TcpStream> {
-        let mut config = ClientConfig::builder_with_provider(Arc::new(ring::default_provider()))
+        #[allow(deprecated, reason = "the example uses ring too")]
+        let provider = Arc::new(ring::default_provider());
+        let mut config = ClientConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .unwrap()
             .with_root_certificates(self.roots.clone())

@@ -40,12 +40,14 @@ fn ten_thousand_timeouts_at_once_all_get_their_answer_and_their_span() {
 
 #[test]
 fn full_recorder_fails_no_request_and_keeps_what_it_has() {
+    most_descriptors();
     let collector = Collector::start();
     let launch = fixture().exporting(&collector).set("service_timeout", 600);
-    let server = launch.set("recorder_size", 5 << 16).start();
+    let server = launch.set("recorder_size", 1 << 20).start();
     let (worker, (_held, first)) = (server.worker(), server.begin("hold", &[]));
-    let _crowd = crowd(&server, 400);
-    until("the crowd", || server.status()["workers"][0]["in_flight"] == 401);
+    // A megabyte has cards for 765 requests.
+    let _crowd = crowd(&server, 850);
+    until("the crowd", || server.status()["workers"][0]["in_flight"] == 851);
     assert_eq!(server.get("/sleepy?nap_seconds=0").status, 200);
 
     signal(worker, Signal::KILL);
@@ -61,31 +63,31 @@ fn random_kills_under_load_lose_no_trace_of_an_answered_request() {
     let launch = fixture().exporting(&collector).env("OTEL_BSP_SCHEDULE_DELAY", 50);
     let mut server = launch.set("workers", WORKERS).spawn();
     server.settled(WORKERS, &[]);
-    let (address, serving) = (server.address(), Watched::<HashSet<u32>>::default());
+    // Each answered request's worker and trace.
+    let (address, answered) = (server.address(), Watched::<Vec<(u32, String)>>::default());
 
     let load = |going_on: &dyn Fn() -> bool| {
-        let mut answered = Vec::new();
         while going_on() {
             let mut client = Client::connect(address).unwrap();
-            let Ok(worker) = client.get("/pid") else { continue };
-            serving.change(|serving| serving.insert(worker.body.parse().unwrap()));
-            let replies = std::iter::repeat_with(|| client.get("/sleepy?nap_seconds=0.001").ok());
-            answered.extend(replies.take(20).map_while(|reply| Some(reply?.trace_id)));
+            let Ok(worker) = client.get("/pid").map(|reply| reply.body.parse().unwrap()) else { continue };
+            for reply in (0..20).map_while(|_| client.get("/sleepy?nap_seconds=0.001").ok()) {
+                answered.change(|answered| answered.push((worker, reply.trace_id)));
+            }
         }
-        answered
     };
-    let mut killed = HashSet::new();
-    let answered = under_load(&[&load, &load, &load], || {
+    under_load(&[&load, &load, &load], || {
+        let mut killed = HashSet::new();
         while killed.len() < kills {
-            // One that has a client, so that the kill falls among requests.
-            serving.change(HashSet::clear);
-            let victim = serving.wait(|serving| serving.difference(&killed).next().copied()).unwrap();
-            thread::sleep(Duration::from_micros(random.u64(..60_000)));
-            signal(victim, Signal::KILL);
-            killed.insert(victim);
+            // One that has just answered, so that the kill falls among requests.
+            let from = answered.change(|answered| answered.len()) + random.usize(..150);
+            let victim =
+                answered.wait(|all| all.iter().skip(from).map(|it| it.0).find(|it| !killed.contains(it)));
+            thread::sleep(Duration::from_micros(random.u64(..3000)));
+            signal(victim.unwrap(), Signal::KILL);
+            killed.extend(victim);
         }
-    })
-    .concat();
+    });
+    let answered: Vec<_> = answered.change(std::mem::take).into_iter().map(|(_, trace)| trace).collect();
     assert!(server.stop().success());
 
     assert_eq!(server.times_logged("is gone (SIGKILL)"), kills);
