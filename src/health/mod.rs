@@ -164,7 +164,7 @@ impl Worker {
             let outcome = tokio::time::timeout(CHECK_WITHIN, &mut running).await;
             record(matches!(outcome, Ok(Ok(true))));
             running.abort();
-            running
+            running.abort_handle()
         };
         let (state, mut last) = (self.state.clone(), run().await);
         tokio::spawn(async move {

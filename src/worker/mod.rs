@@ -81,10 +81,7 @@ impl Worker {
     /// `index` is `Some` under a supervisor.
     pub(crate) fn booting(settings: Settings, index: Option<usize>) -> Self {
         stack::panic::watch(|| Ticket::current().is_some());
-        if index.is_some() {
-            // The supervisor has given it.
-            BUILD.call_once(|| {});
-        }
+
         let parts = Arc::<Parts>::default();
         let hooks = parts.hooks.clone();
         let depart =
@@ -212,11 +209,9 @@ impl Worker {
     }
 }
 
-/// The warning about the build, which a server gives once.
-static BUILD: Once = Once::new();
-
 /// Warns of what would quietly not work.
 pub(crate) fn check(settings: &Settings) {
+    static BUILD: Once = Once::new();
     settings.conflicts().for_each(|conflict| log::warn(conflict.to_owned()));
     BUILD.call_once(|| {
         // A worker's supervisor has said it already.

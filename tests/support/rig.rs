@@ -1,7 +1,7 @@
 //! What the tests of `fixture-cluster` share: its flags, its probes, an HTTP/2 client and `/proc`.
 #![allow(dead_code, reason = "each test program uses its own part of this")]
 
-use std::{env, fs, net::SocketAddr, path::Path, str::FromStr};
+use std::{env, fs, net::SocketAddr, path::Path, str::FromStr, sync::Arc, thread};
 
 use bytes::Bytes;
 use rustix::process::{Resource, Rlimit};
@@ -183,20 +183,19 @@ pub fn block_on<T>(work: impl Future<Output = T>) -> T {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }
 
-/// Runs `work` while each of `loads` runs on a thread, until its argument says that `work` has ended.
-pub fn under_load<T: Send>(
-    loads: &[&(dyn Fn(&dyn Fn() -> bool) -> T + Sync)],
-    work: impl FnOnce(),
-) -> Vec<T> {
-    let (working, ended) = std::sync::mpsc::channel::<()>();
-    let ended = std::sync::Mutex::new(ended);
-    // The sender goes also when `work` panics.
-    let going_on = || ended.lock().unwrap().try_recv() == Err(std::sync::mpsc::TryRecvError::Empty);
-    std::thread::scope(|scope| {
-        let working = working;
-        let threads: Vec<_> = loads.iter().map(|load| scope.spawn(|| load(&going_on))).collect();
+/// Makes requests for as long as its argument says so.
+pub type Traffic<'a> = &'a (dyn Fn(&dyn Fn() -> bool) + Sync);
+
+/// Runs `work` while each of `loads` runs on a thread.
+pub fn under_load(loads: &[Traffic<'_>], work: impl FnOnce()) {
+    let working = Arc::new(());
+    let watching = Arc::downgrade(&working);
+    thread::scope(|scope| {
+        // Dropped also when `work` panics.
+        let _working = working;
+        for load in loads {
+            scope.spawn(|| load(&|| watching.strong_count() > 0));
+        }
         work();
-        drop(working);
-        threads.into_iter().map(|thread| thread.join().unwrap()).collect()
-    })
+    });
 }
