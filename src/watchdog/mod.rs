@@ -2,6 +2,7 @@
 
 #[cfg(all(test, lastwords_loom))]
 mod model;
+mod patience;
 mod pulse;
 mod threads;
 mod visit;

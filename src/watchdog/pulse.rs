@@ -43,7 +43,9 @@ impl Pulse {
         }
         if round.now >= self.due {
             let stuck_timeout = clock::limit(worker.settings.stuck_timeout);
-            self.due = round.now + (stuck_timeout / 5).clamp(10 * MILLISECOND, SECOND);
+            // On a grid, so that one wake-up serves the workers of many layers.
+            let period = (stuck_timeout / 5).clamp(10 * MILLISECOND, SECOND);
+            self.due = (round.now + 1).next_multiple_of(period);
             self.beat(&worker, stuck_timeout, round);
         }
         // The last reference would drop the application's hooks.

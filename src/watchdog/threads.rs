@@ -49,7 +49,7 @@ impl Threads {
         }
         let busy = now.saturating_sub(self.moved_at) < QUIET;
         let ticked = now >= self.tick_at;
-        self.stalled = ticked && busy && self.any_blocked(now);
+        self.stalled = ticked && busy && self.count_polling_for(now, TICK) > 0;
         if ticked {
             self.tick_at = now + TICK;
         }
@@ -64,8 +64,9 @@ impl Threads {
         current.map_or(0, |sighting| sighting.polling_for(now))
     }
 
-    pub(super) fn any_blocked(&self, now: Nanos) -> bool {
-        self.sightings.iter().any(|sighting| sighting.polling_for(now) >= TICK)
+    /// How many threads have been inside one poll for `time`.
+    pub(super) fn count_polling_for(&self, now: Nanos, time: Nanos) -> usize {
+        self.sightings.iter().filter(|sighting| sighting.polling_for(now) >= time).count()
     }
 
     /// Asks lane `number` for its stack, unless it has left the poll in which it was last seen.

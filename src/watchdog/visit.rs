@@ -2,7 +2,10 @@
 
 use std::{sync::Arc, task::Waker};
 
-use super::{Round, TICK};
+use super::{
+    Round, TICK,
+    patience::{self, Waiting},
+};
 use crate::{
     clock::{self, MILLISECOND, NEVER, Nanos, SECOND},
     flight::{
@@ -18,15 +21,6 @@ use crate::{
     state::WorkerState,
 };
 
-/// How long a last poll may take. It is slower than others, because it takes stacks.
-const LAST_POLL: Nanos = 50 * MILLISECOND;
-/// How long a woken task may wait while no request runs, and a thread is known to be blocked.
-const STARVED_BY_REQUESTS: Nanos = 2 * TICK;
-/// The same when none is, where the cause may as well be a busy machine.
-const STARVED: Nanos = 100 * MILLISECOND;
-/// How long it may wait while other requests do run: it is in a long queue, or trapped in a blocked
-/// thread's own (tokio#4941).
-const QUEUED: Nanos = SECOND;
 /// How long an answer that needs a free thread may wait for one.
 const UNANSWERED: Nanos = SECOND / 2;
 /// How often a request is looked at while its task has not reacted.
@@ -100,12 +94,17 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Act {
             entry.due = NEVER;
             return Act::Wake(None);
         }
-        Stage::LastPoll => waited >= LAST_POLL && blocked,
+        Stage::LastPoll => waited >= patience::BUSY_MACHINE && blocked,
         Stage::Due if lane.is_some() => blocked,
         Stage::Due => {
-            let patience = if round.threads.any_blocked(now) { STARVED_BY_REQUESTS } else { STARVED };
-            let still_for = now.saturating_sub(round.threads.moved_at);
-            waited.min(still_for) >= patience || (waited >= QUEUED && round.threads.any_blocked(now))
+            // A runtime that has not been met has at least one thread.
+            let threads = entry.worker().runtime.get().map_or(1, |runtime| runtime.metrics().num_workers());
+            patience::is_starved(Waiting {
+                waited,
+                still_for: now.saturating_sub(round.threads.moved_at),
+                any_blocked: round.threads.count_polling_for(now, TICK) > 0,
+                all_held: round.threads.count_polling_for(now, patience::HELD) >= threads,
+            })
         }
     };
     if !overdue {
