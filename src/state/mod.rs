@@ -37,6 +37,9 @@ use crate::{
 /// Where a simulated clock starts: so far ahead that the watchdog never finds its deadlines due.
 const SIMULATED_ORIGIN: Nanos = 100 * 365 * 24 * 3600 * SECOND;
 
+/// The phases that can be waited for.
+const LEAVING: [Phase; 4] = [Phase::Retiring, Phase::Draining, Phase::Exiting, Phase::Exited];
+
 /// Run once, when the worker leaves the serving phase.
 pub(crate) type Departure = Box<dyn FnOnce(Arc<WorkerState>) + Send>;
 
@@ -57,6 +60,8 @@ pub(crate) struct WorkerState {
     /// Set when deadlines follow tokio's clock, for tests.
     pub(crate) simulated: OnceLock<tokio::time::Instant>,
     pub(crate) status: watch::Sender<Status>,
+    /// For each of [`LEAVING`], the reason once the worker has come that far.
+    passed: [watch::Sender<Option<Reason>>; LEAVING.len()],
     /// Whether the phase is draining or later: `status`, without its lock.
     draining: AtomicBool,
     life: Mutex<Life>,
@@ -87,6 +92,7 @@ impl WorkerState {
             runtime: OnceLock::new(),
             simulated: OnceLock::new(),
             status: watch::Sender::default(),
+            passed: Default::default(),
             draining: AtomicBool::new(false),
             life: Mutex::default(),
             changed: Condvar::new(),
@@ -160,6 +166,9 @@ impl WorkerState {
             *sent = if newer { status } else { *sent };
             newer
         });
+        for (_, passed) in LEAVING.iter().zip(&self.passed).filter(|(phase, _)| **phase <= status.phase) {
+            passed.send_if_modified(|sent| std::mem::replace(sent, status.reason) != status.reason);
+        }
         let departure = (status.phase >= Phase::Retiring).then(|| self.departure.lock().take()).flatten();
         if let Some(depart) = departure {
             depart(self.clone());
@@ -176,12 +185,12 @@ impl WorkerState {
         life.clone()
     }
 
-    /// Resolves once the worker is in `phase` or past it.
+    /// Resolves once the worker is in `phase` or past it. No earlier phase wakes it, so a connection
+    /// that has polled it once need not do so again before the drain.
     pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = Reason> + Send + use<> {
-        let mut status = self.status.subscribe();
+        let mut passed = self.passed[LEAVING.partition_point(|earlier| *earlier < phase)].subscribe();
         async move {
-            let reason =
-                status.wait_for(|status| status.phase >= phase).await.ok().and_then(|status| status.reason);
+            let reason = passed.wait_for(Option::is_some).await.ok().and_then(|reason| *reason);
             // A worker that was dropped while it served will never quit.
             match reason {
                 Some(reason) => reason,
