@@ -44,12 +44,13 @@ impl Verdict {
     pub(crate) fn status(self, custom: Option<&Response<Bytes>>) -> StatusCode {
         match custom {
             Some(custom) if self.is_replaceable() => custom.status(),
+            _ if self.grpc => StatusCode::OK,
             _ => self.plain().0,
         }
     }
 
     pub(crate) fn response(self, custom: Option<&Response<Bytes>>) -> Response<Bytes> {
-        let (status, text) = self.plain();
+        let (_, text) = self.plain();
         let mut response = custom.cloned().unwrap_or_default();
         response.extensions_mut().insert(self.cause);
         let headers = response.headers_mut();
@@ -60,15 +61,15 @@ impl Verdict {
             return response;
         }
         headers.remove(header::CONTENT_ENCODING);
-        let (status, content_type, body) = if self.grpc {
+        let (content_type, body) = if self.grpc {
             headers.insert("grpc-status", u16::from(self.cause.grpc_status()).into());
             headers.insert("grpc-message", HeaderValue::from_static(text.trim_end()));
-            (StatusCode::OK, "application/grpc", "")
+            ("application/grpc", "")
         } else {
-            (status, "text/plain; charset=utf-8", text)
+            ("text/plain; charset=utf-8", text)
         };
         headers.insert(header::CONTENT_TYPE, HeaderValue::from_static(content_type));
-        *response.status_mut() = status;
+        *response.status_mut() = self.status(None);
         *response.body_mut() = Bytes::from_static(body.as_bytes());
         response
     }

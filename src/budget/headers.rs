@@ -14,11 +14,13 @@ pub(crate) fn queued(stamp: &[u8], now: Nanos) -> Option<Nanos> {
     let stamp = str::from_utf8(stamp).ok()?.trim_start().split([',', ';', ' ', '\t']).next()?;
     let stamp = stamp.strip_prefix("t=").unwrap_or(stamp);
     let (whole, fraction) = stamp.split_once('.').unwrap_or((stamp, ""));
-    let unit = match whole.len() {
-        10 => SECOND,
-        13 => MILLISECOND,
-        16 => 1_000,
-        19 => 1,
+    let (seconds, rest) = whole.split_at_checked(10)?;
+    let unit = match rest.len() {
+        0 => SECOND,
+        3 => MILLISECOND,
+        // HAProxy's `%[date()]%[date_us()]` does not pad the microseconds to six digits.
+        1..=6 => 1_000,
+        9 => 1,
         _ => return None,
     };
     if !whole.bytes().chain(fraction.bytes()).all(|byte| byte.is_ascii_digit()) {
@@ -27,7 +29,8 @@ pub(crate) fn queued(stamp: &[u8], now: Nanos) -> Option<Nanos> {
     let places = std::iter::successors(Some(unit / 10), |place| Some(place / 10));
     let fraction: Nanos =
         fraction.bytes().zip(places).map(|(digit, place)| Nanos::from(digit - b'0') * place).sum();
-    let at = whole.parse::<Nanos>().ok()?.checked_mul(unit)?.checked_add(fraction)?;
+    // Ten digits of seconds and less than one more fit in 64 bits of nanoseconds.
+    let at = seconds.parse::<Nanos>().ok()? * SECOND + rest.parse::<Nanos>().unwrap_or(0) * unit + fraction;
     now.checked_sub(at).filter(|_| at >= EARLIEST)
 }
 

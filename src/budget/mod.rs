@@ -20,6 +20,8 @@ pub(crate) struct Budget {
     /// Time spent waiting for the body, without the wait that began at `waiting_since`.
     uploading: Nanos,
     waiting_since: Nanos,
+    /// It has a body whose reading cannot be watched.
+    unmetered: bool,
 }
 
 /// Who ran out the time.
@@ -36,7 +38,7 @@ pub(crate) enum Fault {
 impl Budget {
     #[inline]
     pub(crate) const fn new(started: Nanos, granted: Nanos, ceiling: Nanos) -> Self {
-        Self { started, granted, ceiling, uploading: 0, waiting_since: NEVER }
+        Self { started, granted, ceiling, uploading: 0, waiting_since: NEVER, unmetered: false }
     }
 
     /// The time allowed from the start. Headers do not cut a request that is exempt.
@@ -52,7 +54,8 @@ impl Budget {
 
     /// When the handler will have had all that the server grants, whatever the client did.
     pub(crate) fn full_deadline(&self, now: Nanos) -> Nanos {
-        self.started.saturating_add(self.granted).saturating_add(self.uploading(now))
+        let uploading = if self.unmetered { self.allowed() } else { self.uploading(now) };
+        self.started.saturating_add(self.granted).saturating_add(uploading)
     }
 
     pub(crate) fn set_waiting(&mut self, waiting: bool, now: Nanos) {
@@ -60,9 +63,9 @@ impl Budget {
         self.waiting_since = if waiting { now } else { NEVER };
     }
 
-    /// For a body whose reading cannot be watched: the client may have taken more than its allowance.
+    /// For a body whose reading cannot be watched: the client may have taken any part of the budget.
     pub(crate) fn suspect_upload(&mut self) {
-        self.uploading = self.uploading.max(self.granted / UPLOAD_ALLOWANCE + 1);
+        self.unmetered = true;
     }
 
     fn uploading(&self, now: Nanos) -> Nanos {
@@ -74,7 +77,7 @@ impl Budget {
         let charged = uploading > allowed / UPLOAD_ALLOWANCE;
         if charged && (self.waiting_since != NEVER || uploading >= allowed / 2) {
             Fault::Upload
-        } else if charged || self.ceiling < self.granted {
+        } else if charged || self.unmetered || self.ceiling < self.granted {
             Fault::Shared
         } else {
             Fault::Server

@@ -75,7 +75,7 @@ macro_rules! for_each_setting {
         }
     };
 }
-#[cfg(feature = "serve")]
+#[cfg(any(test, feature = "serve"))]
 pub(crate) use for_each_setting;
 
 macro_rules! settings {
@@ -165,11 +165,14 @@ impl Settings {
     ) -> Result<(Self, Vec<String>), Error> {
         let mut unknown = Vec::new();
         for (variable, value) in variables {
+            let is_text = value.to_str().is_some();
             let (variable, value) = (variable.to_string_lossy(), value.to_string_lossy());
             let Some(name) = variable.strip_prefix(PREFIX).filter(|_| !value.trim().is_empty()) else {
                 continue;
             };
             match self.assign(&name.to_ascii_lowercase(), value.trim()) {
+                // A socket's path would be read with other bytes than it has.
+                Some(_) if !is_text => return Err(Error::setting(&variable, &value, "expected UTF-8")),
                 Some(read) => read.map_err(|problem| Error::setting(&variable, &value, problem))?,
                 None => unknown.push(variable.escape_debug().to_string()),
             }

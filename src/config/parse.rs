@@ -4,6 +4,8 @@ use std::{path::Path, time::Duration};
 
 /// Longer times are refused, so that sums of them cannot overflow a clock.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+/// With more digits, a duration's parts can add up to a sum on which `humantime` panics.
+const MOST_DIGITS: usize = 11;
 
 fn is_one_of(text: &str, words: &[&str]) -> bool {
     words.iter().any(|word| text.eq_ignore_ascii_case(word))
@@ -16,11 +18,17 @@ fn is_off(text: &str) -> bool {
 fn duration(text: &str) -> Result<Duration, String> {
     let read = if text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
         text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+    } else if text.bytes().filter(u8::is_ascii_digit).count() > MOST_DIGITS {
+        None
     } else {
         // Lower case, because nobody who types `2M` here means months.
         humantime::parse_duration(&text.to_lowercase()).ok()
     };
     match read {
+        // Rounded down to zero, it would switch its feature off.
+        Some(Duration::ZERO) if text.contains(|digit| matches!(digit, '1'..='9')) => {
+            Err("shorter than a nanosecond".to_owned())
+        }
         Some(duration) if duration <= LONGEST => Ok(duration),
         Some(_) => Err("longer than the limit of ten years".to_owned()),
         None => Err("expected a duration such as 15, 0.5, 500ms or 1m 30s".to_owned()),
