@@ -1,0 +1,54 @@
+//! Runs the criterion program, and compares its medians.
+
+use std::{fs, io, path::Path};
+
+use anyhow::{Result, ensure};
+use lastwords_bench::{
+    cases::Case,
+    contenders::{BARE, OURS, PEERS},
+};
+use serde_json::Value;
+
+use crate::{
+    Options,
+    process::sibling,
+    report::{ratio, row, table, verdict},
+};
+
+pub fn run(options: &Options) -> Result<()> {
+    let home = tempfile::tempdir()?;
+    let mut criterion = std::process::Command::new(sibling("layer"));
+    criterion.env("CRITERION_HOME", home.path()).env("CARGO_TARGET_DIR", home.path()).stdout(io::stderr());
+    criterion.args(["--bench", "--quiet", &options.only]);
+    if options.quick {
+        criterion.args(["--warm-up-time", "0.02", "--measurement-time", "0.06", "--sample-size", "10"]);
+    }
+    ensure!(criterion.status()?.success(), "criterion failed");
+
+    table(
+        "The layer alone",
+        "Nanoseconds a request on each thread, criterion's median: the bare service's time, and what each \
+         layer adds to it. A case is handler-request-threads-in flight. The ratio is to tower when the \
+         handler is ready, and to the best peer when it suspends.",
+        &format!("case | {BARE} | {OURS} | {} | ratio | target", PEERS.join(" | ")),
+    );
+    for case in Case::all() {
+        let name = case.name();
+        let time = |contender| median(&home.path().join(&name).join(contender));
+        let Some(bare) = time(BARE) else { continue };
+        let added = |contender| time(contender).map_or(f64::NAN, |time| time - bare);
+        let (ours, [tower, tower_http, pingora]) = (added(OURS), PEERS.map(added));
+        let result = match case.suspends {
+            true => ratio(ours, tower.min(tower_http).min(pingora), 0.5),
+            false => format!("{}; {}", ratio(ours, tower, 0.5), verdict("ahead of pingora", ours < pingora)),
+        };
+        row!("{name} | {bare:.1} | {ours:+.1} | {tower:+.1} | {tower_http:+.1} | {pingora:+.1} | {result}");
+    }
+    Ok(())
+}
+
+/// `None` if the benchmark was filtered out.
+fn median(folder: &Path) -> Option<f64> {
+    let estimates: Value = serde_json::from_slice(&fs::read(folder.join("new/estimates.json")).ok()?).ok()?;
+    estimates["median"]["point_estimate"].as_f64()
+}

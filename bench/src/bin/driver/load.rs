@@ -1,0 +1,71 @@
+//! wrk and h2load.
+
+use std::{net::SocketAddr, process::Command};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::process::{command, output};
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Load {
+    /// HTTP/1.1 on 64 connections.
+    Wrk,
+    /// HTTP/2 on 8 connections of 8 streams.
+    H2load,
+}
+
+/// What a load generator counted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Tally {
+    pub answered: u64,
+    pub failed: u64,
+}
+
+impl Load {
+    pub fn program(self) -> &'static str {
+        match self {
+            Self::Wrk => "wrk",
+            Self::H2load => "h2load",
+        }
+    }
+
+    pub fn command(self, address: SocketAddr, path: &str, seconds: u32) -> Command {
+        let mut command = command(self.program());
+        match self {
+            Self::Wrk => command.args(["-t1", "-c64", "--timeout", "30s", "-H", "User-Agent: wrk", "-d"]),
+            Self::H2load => command.args(["-t1", "-c8", "-m8", "-D"]),
+        };
+        command.arg(seconds.to_string()).arg(format!("http://{address}{path}"));
+        command
+    }
+
+    /// Runs for a second, in which nothing may fail, and gives the number of requests.
+    pub fn second(self, address: SocketAddr, path: &str) -> Result<u64> {
+        let printed = output(&mut self.command(address, path, 1))?;
+        let tally = self.tally(&printed)?;
+        ensure!(tally.answered > 0 && tally.failed == 0, "requests failed:\n{printed}");
+        Ok(tally.answered)
+    }
+
+    pub fn tally(self, printed: &str) -> Result<Tally> {
+        let numbers = |label| numbers(printed, label);
+        let tally = match self {
+            Self::Wrk => numbers(" requests in ").first().map(|requests| {
+                let (broken, refused): (u64, u64) =
+                    (numbers("Socket errors:").iter().sum(), numbers("Non-2xx").iter().sum());
+                Tally { answered: requests - refused, failed: broken + refused }
+            }),
+            Self::H2load => match numbers("requests: ")[..] {
+                [_total, _started, _done, answered, failed, ..] => Some(Tally { answered, failed }),
+                _ => None,
+            },
+        };
+        tally.with_context(|| format!("cannot read what {} printed:\n{printed}", self.program()))
+    }
+}
+
+/// The whole numbers on the first line that has `label`.
+pub fn numbers(printed: &str, label: &str) -> Vec<u64> {
+    let line = printed.lines().find(|line| line.contains(label)).unwrap_or_default();
+    line.split([' ', ',']).filter_map(|word| word.parse().ok()).collect()
+}

@@ -1,0 +1,63 @@
+//! Runs the parts of the benchmark and prints their tables. `help.txt` lists them.
+
+mod client;
+mod cpu;
+mod layer;
+mod load;
+mod memory;
+mod process;
+mod procfs;
+mod receiver;
+mod report;
+
+use std::{process::ExitCode, time::Instant};
+
+use anyhow::{Context, Result};
+
+type Part = (&'static str, fn(&Options) -> Result<()>);
+
+const USUAL: &[Part] =
+    &[("layer", layer::run), ("memory", memory::run), ("cpu", cpu::untraced), ("traced", cpu::traced)];
+const BY_NAME: &[Part] = &[("receiver", receiver::run)];
+
+struct Options {
+    quick: bool,
+    only: String,
+    rounds: Option<usize>,
+}
+
+impl Options {
+    fn size<T>(&self, full: T, quick: T) -> T {
+        if self.quick { quick } else { full }
+    }
+}
+
+fn main() -> Result<ExitCode> {
+    let mut arguments = pico_args::Arguments::from_env();
+    if arguments.contains(["-h", "--help"]) {
+        print!(include_str!("help.txt"));
+        return Ok(ExitCode::SUCCESS);
+    }
+    let options = Options {
+        quick: arguments.contains("--quick"),
+        only: arguments.opt_value_from_str("--only")?.unwrap_or_default(),
+        rounds: arguments.opt_value_from_str("--rounds")?,
+    };
+    let find = |name| {
+        let part = USUAL.iter().chain(BY_NAME).find(|part| name == part.0);
+        part.copied().with_context(|| format!("{name:?} is no part; see bench/run --help"))
+    };
+    let named = arguments.finish().into_iter().map(find).collect::<Result<Vec<_>>>()?;
+
+    println!("{}{}", procfs::hardware()?, options.size("", " A quick run: the figures are rough."));
+    let mut status = ExitCode::SUCCESS;
+    for (name, run) in if named.is_empty() { USUAL } else { &named } {
+        let began = Instant::now();
+        if let Err(error) = run(&options) {
+            println!("\n**{name} failed:** {error:#}");
+            status = ExitCode::FAILURE;
+        }
+        eprintln!("{name} took {:.0?}", began.elapsed());
+    }
+    Ok(status)
+}

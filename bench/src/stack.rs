@@ -1,0 +1,26 @@
+//! The stacks that `server` can run.
+
+use std::time::Duration;
+
+/// How long `/block` holds its thread.
+pub const BLOCK: Duration = Duration::from_millis(200);
+
+/// The variable that chooses the stack.
+pub const STACK: &str = "BENCH_STACK";
+/// The variable that gives every stack its budget, in milliseconds.
+pub const BUDGET_MS: &str = "BENCH_BUDGET_MS";
+
+/// `axum::serve` alone.
+pub const BARE: &str = "bare";
+/// `axum::serve` with `tower::timeout`.
+pub const TOWER: &str = "tower";
+/// `axum::serve` with `tower_http::timeout`.
+pub const TOWER_HTTP: &str = "tower-http";
+/// That with `TraceLayer`, tracing-opentelemetry and the SDK's batch exporter.
+pub const USUAL: &str = "usual";
+/// `axum::serve` with our layer.
+pub const LAYER: &str = "layer";
+/// Our `run`, with no telemetry.
+pub const RUN: &str = "run";
+/// Our `run`, with telemetry from the environment.
+pub const TRACED: &str = "traced";
