@@ -41,7 +41,7 @@ fn stack_is_readable_after_the_binary_was_replaced() {
 #[test]
 fn build_without_debug_information_names_the_function_and_warns_once() {
     let (collector, (_folder, path)) = (Collector::start(), copy(&["strip", "--strip-debug", "-o"]));
-    let server = prepared(Launch::program(&path), &collector).start();
+    let server = prepared(Launch::program(&path), &collector).set("workers", 2).start();
 
     for (span, name) in notes(&server, &collector).iter().zip(["timer", "thread_sleep"]) {
         assert_eq!(span.get("code.function.name"), format!("fixture_notes::hangs::{name}"));
