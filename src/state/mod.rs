@@ -17,7 +17,7 @@ use std::{
     time::Instant,
 };
 
-use tokio::sync::{broadcast, watch};
+use tokio::sync::{SetOnce, broadcast, watch};
 
 use self::{
     cap::Caps,
@@ -60,8 +60,9 @@ pub(crate) struct WorkerState {
     /// Set when deadlines follow tokio's clock, for tests.
     pub(crate) simulated: OnceLock<tokio::time::Instant>,
     pub(crate) status: watch::Sender<Status>,
-    /// For each of [`LEAVING`], the reason once the worker has come that far.
-    passed: [watch::Sender<Option<Reason>>; LEAVING.len()],
+    /// For each of [`LEAVING`], the reason once the worker has come that far. Every poll sees it from
+    /// then on, woken or not, so a client that has heard the notice does not get accepted again.
+    passed: [Arc<SetOnce<Reason>>; LEAVING.len()],
     /// Whether the phase is draining or later: `status`, without its lock.
     draining: AtomicBool,
     life: Mutex<Life>,
@@ -167,7 +168,7 @@ impl WorkerState {
             newer
         });
         for (_, passed) in LEAVING.iter().zip(&self.passed).filter(|(phase, _)| **phase <= status.phase) {
-            passed.send_if_modified(|sent| std::mem::replace(sent, status.reason) != status.reason);
+            let _ = status.reason.map(|reason| passed.set(reason));
         }
         let departure = (status.phase >= Phase::Retiring).then(|| self.departure.lock().take()).flatten();
         if let Some(depart) = departure {
@@ -188,15 +189,8 @@ impl WorkerState {
     /// Resolves once the worker is in `phase` or past it. No earlier phase wakes it, so a connection
     /// that has polled it once need not do so again before the drain.
     pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = Reason> + Send + use<> {
-        let mut passed = self.passed[LEAVING.partition_point(|earlier| *earlier < phase)].subscribe();
-        async move {
-            let reason = passed.wait_for(Option::is_some).await.ok().and_then(|reason| *reason);
-            // A worker that was dropped while it served will never quit.
-            match reason {
-                Some(reason) => reason,
-                None => std::future::pending().await,
-            }
-        }
+        let passed = self.passed[LEAVING.partition_point(|earlier| *earlier < phase)].clone();
+        async move { *passed.wait().await }
     }
 
     pub(crate) fn is_draining(&self) -> bool {

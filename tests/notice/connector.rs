@@ -117,7 +117,10 @@ async fn without_the_endpoint_it_carries_grpc_across_a_replacement_and_runs_no_c
     let server = patient("grpc").spawn();
     let (noticed, notices) = mpsc::unbounded_channel();
     let builder = builder(&server).reconnect_after(SOON);
-    let builder = builder.on_shutdown(move |_, notice| std::future::ready(noticed.send(notice).unwrap()));
+    let builder = builder.on_shutdown(move |_, notice| {
+        noticed.send(notice).unwrap();
+        async {}
+    });
     let mut client = HealthClient::new(builder.connect().await.unwrap());
     server.signal(Signal::HUP);
 
