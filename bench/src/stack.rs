@@ -9,6 +9,8 @@ pub const BLOCK: Duration = Duration::from_millis(200);
 pub const STACK: &str = "BENCH_STACK";
 /// The variable that gives every stack its budget, in milliseconds.
 pub const BUDGET_MS: &str = "BENCH_BUDGET_MS";
+/// The variable that adds this many routes `/route/N`, each with a budget of its own.
+pub const ROUTES: &str = "BENCH_ROUTES";
 
 /// `axum::serve` alone.
 pub const BARE: &str = "bare";

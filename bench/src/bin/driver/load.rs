@@ -1,10 +1,19 @@
 //! wrk and h2load.
 
-use std::{net::SocketAddr, process::Command};
+use std::{
+    net::SocketAddr,
+    process::{Command, Stdio},
+    thread,
+    time::Duration,
+};
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::Signal;
 
-use crate::process::{command, output};
+use crate::{
+    process::{Process, command, output, until},
+    procfs,
+};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Load {
@@ -62,6 +71,22 @@ impl Load {
         };
         tally.with_context(|| format!("cannot read what {} printed:\n{printed}", self.program()))
     }
+}
+
+/// Runs wrk for as long as `meanwhile` takes. Gives its count and its worst latency in milliseconds.
+pub fn wrk_during(address: SocketAddr, meanwhile: impl FnOnce() -> Result<()>) -> Result<(Tally, f64)> {
+    let mut wrk = Process::start(Load::Wrk.command(address, "/hello", 300).stdout(Stdio::piped()))?;
+    until("wrk has connected", || Ok(procfs::descriptors(wrk.pid())? > 64))?;
+    // wrk installs its handler for the signal after it has started to connect.
+    thread::sleep(Duration::from_millis(100));
+    meanwhile()?;
+    wrk.signal(Signal::SIGINT)?;
+    let printed = wrk.wait()?;
+    let worst =
+        printed.lines().find_map(|line| line.trim().strip_prefix("Latency")?.split_whitespace().nth(2));
+    let millis = |(unit, scale): (&str, f64)| Some(worst?.strip_suffix(unit)?.parse::<f64>().ok()? * scale);
+    let worst = [("us", 1e-3), ("ms", 1.0), ("s", 1e3)].into_iter().find_map(millis);
+    Ok((Load::Wrk.tally(&printed)?, worst.with_context(|| format!("no latency in:\n{printed}"))?))
 }
 
 /// The whole numbers on the first line that has `label`.

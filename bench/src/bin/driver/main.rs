@@ -1,14 +1,20 @@
 //! Runs the parts of the benchmark and prints their tables. `help.txt` lists them.
 
+mod build;
 mod client;
 mod cpu;
+mod idle;
+mod lateness;
 mod layer;
 mod load;
 mod memory;
 mod process;
 mod procfs;
 mod receiver;
+mod replacement;
 mod report;
+mod rolling;
+mod scale;
 
 use std::{process::ExitCode, time::Instant};
 
@@ -16,9 +22,18 @@ use anyhow::{Context, Result};
 
 type Part = (&'static str, fn(&Options) -> Result<()>);
 
-const USUAL: &[Part] =
-    &[("layer", layer::run), ("memory", memory::run), ("cpu", cpu::untraced), ("traced", cpu::traced)];
-const BY_NAME: &[Part] = &[("receiver", receiver::run)];
+const USUAL: &[Part] = &[
+    ("layer", layer::run),
+    ("memory", memory::run),
+    ("cpu", cpu::untraced),
+    ("traced", cpu::traced),
+    ("lateness", lateness::run),
+    ("idle", idle::run),
+    ("replacement", replacement::run),
+    ("rolling", rolling::run),
+    ("scale", scale::run),
+];
+const BY_NAME: &[Part] = &[("build", build::run), ("receiver", receiver::run)];
 
 struct Options {
     quick: bool,

@@ -3,7 +3,7 @@
 use std::{
     env,
     ffi::OsStr,
-    io::{BufRead, BufReader},
+    io::{self, BufRead, BufReader},
     net::SocketAddr,
     path::PathBuf,
     process::{Child, Command, Stdio},
@@ -62,9 +62,14 @@ pub fn until(what: &str, mut done: impl FnMut() -> Result<bool>) -> Result<()> {
     Ok(())
 }
 
+/// Waits until the process has ended and its parent has noticed.
+pub fn gone(pid: Pid) -> Result<()> {
+    until("the old worker is gone", || Ok(kill(pid, None).is_err()))
+}
+
 /// A process that ends, with its children, when this is dropped.
 pub struct Process {
-    pub child: Child,
+    child: Child,
     log: mpsc::Receiver<String>,
 }
 
@@ -109,8 +114,10 @@ impl Process {
         Ok(([127, 0, 0, 1], port.parse()?).into())
     }
 
-    pub fn wait(&mut self) -> Result<()> {
-        until("a process has ended", || Ok(self.child.try_wait()?.is_some()))
+    /// Waits for the end, and gives what was printed if stdout is piped.
+    pub fn wait(&mut self) -> Result<String> {
+        until("a process has ended", || Ok(self.child.try_wait()?.is_some()))?;
+        Ok(self.child.stdout.take().map(io::read_to_string).transpose()?.unwrap_or_default())
     }
 }
 
@@ -132,7 +139,10 @@ pub struct Server {
 
 impl Server {
     pub fn start(command: &mut Command) -> Result<Self> {
-        let process = Process::start(command)?;
+        Self::of(Process::start(command)?)
+    }
+
+    pub fn of(process: Process) -> Result<Self> {
         // gunicorn writes the word with a capital.
         let address = process.logged_address("istening ")?;
         crate::client::get(address, "/hello")?;

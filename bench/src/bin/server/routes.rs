@@ -1,14 +1,28 @@
 //! The application.
 
-use std::{collections::BTreeMap, sync::Mutex, thread, time::SystemTime};
+use std::{
+    collections::BTreeMap,
+    env,
+    sync::Mutex,
+    thread,
+    time::{Duration, SystemTime},
+};
 
 use axum::{Json, Router, extract::Path, routing::get};
+use lastwords::TimeoutLayer;
+use lastwords_bench::stack;
 
 /// When each numbered request reached its handler, which is when its budget began.
 static STARTS: Mutex<BTreeMap<usize, SystemTime>> = Mutex::new(BTreeMap::new());
 
 pub fn router() -> Router {
-    Router::new()
+    let more: u64 = env::var(stack::ROUTES).map_or(0, |count| count.parse().expect("a number of routes"));
+    let add = |router: Router, number| {
+        let budget = TimeoutLayer::new(Duration::from_secs(20 + number));
+        router.route(&format!("/route/{number}"), get(async || "hello").layer(budget))
+    };
+    (0..more)
+        .fold(Router::new(), add)
         .route("/hello", get(async || "hello"))
         .route("/ten", get(ten))
         .route("/hang/{number}", get(hang))
@@ -38,5 +52,5 @@ async fn hang(Path(number): Path<usize>) {
 
 async fn block(Path(number): Path<usize>) {
     start(number);
-    thread::sleep(lastwords_bench::stack::BLOCK);
+    thread::sleep(stack::BLOCK);
 }
