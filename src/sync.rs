@@ -24,12 +24,12 @@ impl<T> Mutex<T> {
 /// What the table of requests is made of. The model check puts loom's types in their place.
 #[cfg(not(all(test, lastwords_loom)))]
 pub(crate) mod checked {
-    pub(crate) use std::sync::{
-        MutexGuard,
-        atomic::{AtomicBool, AtomicU64},
-    };
+    pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64};
 
-    pub(crate) use super::Mutex;
+    // A slot is locked several times a request, for nanoseconds, and the watchdog rarely wants it too.
+    // This lock is released by a plain store, which halves the atomic operations.
+    pub(crate) type Mutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+    pub(crate) type MutexGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::Yield>;
 }
 
 #[cfg(all(test, lastwords_loom))]

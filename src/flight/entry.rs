@@ -74,12 +74,6 @@ pub(crate) struct Entry {
 /// What a slot no longer refers to, to be dropped outside its lock.
 pub(super) type Replaced = (Option<Arc<WorkerState>>, Option<Arc<Response<Bytes>>>);
 
-#[inline]
-fn replace_if_other<T>(kept: &mut Option<Arc<T>>, new: Option<&Arc<T>>) -> Option<Arc<T>> {
-    let same = kept.as_ref().map(Arc::as_ptr) == new.map(Arc::as_ptr);
-    if same { None } else { std::mem::replace(kept, new.cloned()) }
-}
-
 impl Entry {
     pub(super) fn new(card: Card) -> Self {
         Self {
@@ -106,8 +100,27 @@ impl Entry {
     }
 
     #[inline]
-    pub(super) fn start(&mut self, start: Start<'_>) -> Replaced {
-        let Start { worker, budget, own_budget, wait, facts, response, answerer, trace } = start;
+    pub(super) fn has_terms(
+        &self,
+        worker: &Arc<WorkerState>,
+        response: Option<&Arc<Response<Bytes>>>,
+    ) -> bool {
+        self.worker.as_ref().is_some_and(|kept| Arc::ptr_eq(kept, worker))
+            && self.response.as_ref().map(Arc::as_ptr) == response.map(Arc::as_ptr)
+    }
+
+    #[cold]
+    pub(super) fn replace_terms(
+        &mut self,
+        worker: &Arc<WorkerState>,
+        response: Option<&Arc<Response<Bytes>>>,
+    ) -> Replaced {
+        (self.worker.replace(worker.clone()), std::mem::replace(&mut self.response, response.cloned()))
+    }
+
+    #[inline(always)]
+    pub(super) fn start(&mut self, start: Start<'_>) {
+        let Start { worker, budget, own_budget, wait, facts, .. } = start;
         self.card.write(budget.started, facts);
         self.stage = Stage::Flying;
         self.generation += 1;
@@ -115,9 +128,7 @@ impl Entry {
         self.wait = wait.unwrap_or(NEVER);
         self.slow_at = budget.started.saturating_add(worker.live.slow_after.get());
         (self.slow, self.halfway, self.cut, self.held) = (false, false, false, true);
-        (self.answerer, self.trace) = (answerer, trace);
         self.replan();
-        (replace_if_other(&mut self.worker, Some(worker)), replace_if_other(&mut self.response, response))
     }
 
     /// Takes what an inner layer or the handler asks for, while the request is open.
@@ -135,8 +146,8 @@ impl Entry {
         let movable = self.answerer.is_none() && self.worker().simulated.get().is_none();
         let worker = worker.filter(|worker| movable && worker.simulated.get().is_none());
         (
-            worker.and_then(|worker| replace_if_other(&mut self.worker, Some(worker))),
-            response.and_then(|response| replace_if_other(&mut self.response, Some(response))),
+            worker.and_then(|worker| self.worker.replace(worker.clone())),
+            response.and_then(|response| self.response.replace(response.clone())),
         )
     }
 

@@ -52,6 +52,7 @@ pub(crate) trait Answerer: Send + Sync {
 }
 
 /// What a request starts with.
+#[derive(Clone, Copy)]
 pub(crate) struct Start<'a> {
     pub(crate) worker: &'a Arc<WorkerState>,
     pub(crate) budget: Budget,
@@ -60,8 +61,6 @@ pub(crate) struct Start<'a> {
     pub(crate) wait: Option<Nanos>,
     pub(crate) facts: &'a Facts<'a>,
     pub(crate) response: Option<&'a Arc<Response<Bytes>>>,
-    pub(crate) answerer: Option<Arc<dyn Answerer>>,
-    pub(crate) trace: Option<Arc<dyn Trace>>,
 }
 
 /// The future's hold on a slot.
@@ -69,15 +68,31 @@ pub(crate) struct Start<'a> {
 pub(crate) struct Flight(Ticket);
 
 impl Flight {
-    #[inline]
-    pub(crate) fn start(start: Start<'_>) -> Self {
-        let (slot, worker) = (table::take(), start.worker);
+    #[inline(always)]
+    pub(crate) fn start(
+        start: Start<'_>,
+        answerer: Option<Arc<dyn Answerer>>,
+        trace: Option<&Arc<dyn Trace>>,
+    ) -> Self {
+        let slot = table::take();
         let mut entry = slot.entry.lock();
-        let replaced = entry.start(start);
+        if !entry.has_terms(start.worker, start.response) {
+            let replaced = entry.replace_terms(start.worker, start.response);
+            drop(entry);
+            drop(replaced);
+            entry = slot.entry.lock();
+        }
+        // A free slot has neither.
+        if answerer.is_some() {
+            entry.answerer = answerer;
+        }
+        if trace.is_some() {
+            entry.trace = trace.cloned();
+        }
+        entry.start(start);
         let (ticket, due) = (Ticket { slot, generation: entry.generation }, entry.due);
         drop(entry);
-        drop(replaced);
-        ticket.schedule(due, worker);
+        ticket.schedule(due, start.worker);
         Self(ticket)
     }
 
@@ -98,11 +113,7 @@ impl Flight {
         // Unwind safety: after a panic the service's future is only dropped.
         panic::catch_unwind(AssertUnwindSafe(|| match trace {
             None => work(),
-            Some(trace) => {
-                let (mut work, mut result) = (Some(work), None);
-                trace.scope(&mut || result = work.take().map(|work| work()));
-                result.expect("a scope runs its work")
-            }
+            Some(trace) => in_scope(trace, work),
         }))
     }
 
@@ -123,28 +134,34 @@ impl Flight {
         !entry.has_errand()
     }
 
-    /// Claims the request for the service's own response. `Err` if it has been failed first.
-    ///
-    /// With nothing left to record this frees the slot, and otherwise returns what must finish it.
+    /// Claims the request for the service's own response, and frees its slot. The flight comes back if
+    /// it has been failed first, or if its end has still to be recorded: `landing` tells which.
     #[inline]
-    pub(crate) fn land(self) -> Result<Option<Landing>, Self> {
+    pub(crate) fn land(self) -> Option<Self> {
         let slot = self.slot();
         let mut entry = slot.entry.lock();
         if entry.verdict().is_some() {
-            drop(entry);
-            return Err(self);
+            return Some(self);
         }
-        let observed = entry.worker().events.get().is_some();
-        if entry.trace.is_some() || observed {
+        if entry.trace.is_some() || entry.worker().events.get().is_some() {
             entry.stage = Stage::Landed;
-            let (elapsed, reported) = (entry.elapsed(), entry.cases > 0);
-            drop(entry);
-            return Ok(Some(Landing { flight: self, elapsed, reported, observed }));
+            return Some(self);
         }
         std::mem::forget(self);
         entry.held = false;
         table::release(slot, entry);
-        Ok(None)
+        None
+    }
+
+    /// `None` unless the request has landed.
+    pub(crate) fn landing(&self) -> Option<Landing> {
+        let entry = self.slot().entry.lock();
+        let observed = entry.worker().events.get().is_some();
+        (entry.stage == Stage::Landed).then(|| Landing {
+            elapsed: entry.elapsed(),
+            reported: entry.cases > 0,
+            observed,
+        })
     }
 
     /// Opens a case, unless the request has been failed first. Every cause but slowness ends it.
@@ -178,6 +195,13 @@ impl Flight {
     }
 }
 
+#[inline(never)]
+fn in_scope<T>(trace: &dyn Trace, work: impl FnOnce() -> T) -> T {
+    let (mut work, mut result) = (Some(work), None);
+    trace.scope(&mut || result = work.take().map(|work| work()));
+    result.expect("a scope runs its work")
+}
+
 impl Drop for Flight {
     fn drop(&mut self) {
         let mut entry = self.slot().entry.lock();
@@ -189,7 +213,6 @@ impl Drop for Flight {
 /// A request that was answered, and whose span and observers do not know yet.
 #[derive(Debug)]
 pub(crate) struct Landing {
-    pub(crate) flight: Flight,
     pub(crate) elapsed: Duration,
     /// The reporter still has a note that must reach the span before it ends.
     pub(crate) reported: bool,

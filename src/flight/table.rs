@@ -145,8 +145,18 @@ pub(super) fn release(slot: &'static Slot, mut entry: checked::MutexGuard<'_, En
     entry.stage = Stage::Free;
     slot.alerted.store(false, Ordering::Relaxed);
     // Dropping these may run any code, so not under the lock.
-    let _left = (entry.waker.take(), entry.answerer.take(), entry.trace.take());
+    let (waker, answerer, trace) = (entry.waker.take(), entry.answerer.take(), entry.trace.take());
     drop(entry);
+    // One by one and by cases, which keeps them in registers.
+    if let Some(waker) = waker {
+        drop(waker);
+    }
+    if let Some(answerer) = answerer {
+        drop(answerer);
+    }
+    if let Some(trace) = trace {
+        drop(trace);
+    }
     if CACHE.try_with(|cache| cache.borrow_mut().give(slot)).is_err() {
         IDLE.give(slot);
     }

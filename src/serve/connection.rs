@@ -16,7 +16,7 @@ use std::{
 };
 
 use axum::{Router, extract::ConnectInfo};
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper_util::{rt::TokioIo, server::conn::auto};
 use tokio::{
@@ -205,6 +205,13 @@ impl hyper::service::Service<Request<Incoming>> for Requests {
     fn call(&self, mut request: Request<Incoming>) -> Responding {
         let token = Exchange::begin(&self.line, &request);
         self.line.apart.store(token.0.apart, Ordering::Relaxed);
+        // hyper's own limit lets through what arrives in the same read as the limit is passed.
+        let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
+        if fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len())
+            > LARGEST_HEAD
+        {
+            return Responding::refusal(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, token);
+        }
         let extensions = request.extensions_mut();
         extensions.insert(Handoff(token.0.clone()));
         if let Some(address) = self.line.peer.address {

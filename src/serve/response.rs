@@ -6,7 +6,7 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use axum::{body::Body, routing::future::RouteFuture};
+use axum::{body::Body, response::IntoResponse, routing::future::RouteFuture};
 use bytes::{Buf, Bytes};
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body::{Frame, SizeHint};
@@ -56,6 +56,11 @@ impl Responding {
             Handler::Here(handler)
         };
         Self { handler, token: Some(token) }
+    }
+
+    pub(super) fn refusal(status: StatusCode, token: Token) -> Self {
+        token.0.leave(status.into_response());
+        Self { handler: Handler::Apart { _task: None }, token: Some(token) }
     }
 }
 

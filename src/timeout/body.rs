@@ -5,6 +5,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use http::Request;
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{
     BodyExt, Empty, Full,
@@ -94,18 +95,18 @@ impl<B: Body> Body for RequestBody<B> {
     message = "lastwords cannot tell how long a `{Self}` waits for its client",
     note = "wrap the body in `lastwords::RequestBody::new` before the layer, or use `TimeoutLayer::keep_body`"
 )]
-pub trait Metered {
+pub trait Metered: Sized {
     /// The body that the inner service gets.
     type Output;
 
     #[doc(hidden)]
     fn is_pending(&self) -> bool;
     #[doc(hidden)]
-    fn metered(self, meter: Meter) -> Self::Output;
+    fn metered(request: Request<Self>, meter: Meter) -> Request<Self::Output>;
 }
 
 macro_rules! metered {
-    ($($(#[$only:meta])* [$($generics:tt)*] $type:ty => $output:ty, |$body:ident, $meter:ident| $wrap:expr;)*) => {$(
+    ($($(#[$only:meta])* [$($generics:tt)*] $type:ty => $output:ty, |$request:ident, $meter:ident| $wrap:expr;)*) => {$(
         $(#[$only])*
         impl<$($generics)*> Metered for $type {
             type Output = $output;
@@ -115,9 +116,8 @@ macro_rules! metered {
                 !self.is_end_stream()
             }
 
-            #[inline]
-            fn metered(self, $meter: Meter) -> $output {
-                let $body = self;
+            #[inline(always)]
+            fn metered($request: Request<Self>, $meter: Meter) -> Request<$output> {
                 $wrap
             }
         }
@@ -125,28 +125,40 @@ macro_rules! metered {
 }
 
 /// Wraps the body and boxes it again, unless there is nothing to meter.
-#[inline]
-fn reboxed<B>(inner: B, meter: Meter, boxed: impl FnOnce(RequestBody<B>) -> B) -> B {
-    if meter.ticket.is_some() { boxed(RequestBody { inner, meter }) } else { inner }
+#[inline(always)]
+fn reboxed<B: Default>(
+    mut request: Request<B>,
+    meter: Meter,
+    boxed: impl FnOnce(RequestBody<B>) -> B,
+) -> Request<B> {
+    if meter.ticket.is_some() {
+        rebox(request.body_mut(), meter, boxed);
+    }
+    request
+}
+
+#[inline(never)]
+fn rebox<B: Default>(body: &mut B, meter: Meter, boxed: impl FnOnce(RequestBody<B>) -> B) {
+    *body = boxed(RequestBody { inner: std::mem::take(body), meter });
 }
 
 metered! {
     #[cfg(feature = "axum")]
-    [] axum::body::Body => Self, |body, meter| reboxed(body, meter, Self::new);
+    [] axum::body::Body => Self, |request, meter| reboxed(request, meter, Self::new);
     #[cfg(feature = "grpc")]
-    [] tonic::body::Body => Self, |body, meter| reboxed(body, meter, Self::new);
+    [] tonic::body::Body => Self, |request, meter| reboxed(request, meter, Self::new);
     #[cfg(feature = "hyper")]
-    [] hyper::body::Incoming => RequestBody<Self>, |inner, meter| RequestBody { inner, meter };
-    [D: bytes::Buf + 'static, E: 'static] BoxBody<D, E> => Self, |body, meter| reboxed(body, meter, BodyExt::boxed);
-    [D: bytes::Buf + 'static, E: 'static] UnsyncBoxBody<D, E> => Self, |body, meter| reboxed(body, meter, BodyExt::boxed_unsync);
-    [B: Body] RequestBody<B> => Self, |body, meter| Self {
+    [] hyper::body::Incoming => RequestBody<Self>, |request, meter| request.map(|inner| RequestBody { inner, meter });
+    [D: bytes::Buf + 'static, E: 'static] BoxBody<D, E> => Self, |request, meter| reboxed(request, meter, BodyExt::boxed);
+    [D: bytes::Buf + 'static, E: 'static] UnsyncBoxBody<D, E> => Self, |request, meter| reboxed(request, meter, BodyExt::boxed_unsync);
+    [B: Body] RequestBody<B> => Self, |request, meter| request.map(|body| Self {
         inner: body.inner,
         // The outermost layer has the request.
         meter: if body.meter.ticket.is_some() { body.meter } else { meter },
-    };
-    [D: bytes::Buf] Full<D> => Self, |body, _meter| body;
-    [D: bytes::Buf] Empty<D> => Self, |body, _meter| body;
-    [] String => Self, |body, _meter| body;
+    });
+    [D: bytes::Buf] Full<D> => Self, |request, _meter| request;
+    [D: bytes::Buf] Empty<D> => Self, |request, _meter| request;
+    [] String => Self, |request, _meter| request;
 }
 
 impl Metered for () {
@@ -158,7 +170,9 @@ impl Metered for () {
     }
 
     #[inline]
-    fn metered(self, _: Meter) {}
+    fn metered(request: Request<()>, _: Meter) -> Request<()> {
+        request
+    }
 }
 
 /// The default way for a layer to treat request bodies: see [`Metered`].
@@ -176,7 +190,7 @@ pub trait Mode<B> {
     const METERS: bool;
 
     fn is_pending(body: &B) -> bool;
-    fn wrap(body: B, meter: Meter) -> Self::Body;
+    fn wrap(request: Request<B>, meter: Meter) -> Request<Self::Body>;
 }
 
 impl<B: Metered> Mode<B> for MeterBody {
@@ -188,9 +202,9 @@ impl<B: Metered> Mode<B> for MeterBody {
         body.is_pending()
     }
 
-    #[inline]
-    fn wrap(body: B, meter: Meter) -> B::Output {
-        body.metered(meter)
+    #[inline(always)]
+    fn wrap(request: Request<B>, meter: Meter) -> Request<B::Output> {
+        B::metered(request, meter)
     }
 }
 
@@ -202,7 +216,7 @@ impl<B: Body> Mode<B> for KeepBody {
         !body.is_end_stream()
     }
 
-    fn wrap(body: B, _: Meter) -> B {
-        body
+    fn wrap(request: Request<B>, _: Meter) -> Request<B> {
+        request
     }
 }

@@ -71,33 +71,34 @@ where
         }
         let trace = this.trace.as_deref();
         let Some(flight) = this.flight.as_ref() else { return poll_inner(this.inner, cx) };
-        let result = loop {
-            let polled = match flight.errand() {
-                None => flight.run(trace, || poll_inner(this.inner.as_mut(), cx)),
+        // The response is written here once and left alone, because moving it costs as much as the rest.
+        let mut polled = Poll::Pending;
+        loop {
+            let ran = match flight.errand() {
+                None => flight.run(trace, || polled = poll_inner(this.inner.as_mut(), cx)),
                 Some(Errand::Poll { cause, stack }) => {
-                    poll_for_note(flight, trace, this.inner.as_mut(), cx.waker(), cause, stack)
+                    poll_for_note(flight, trace, cx.waker(), cause, stack, &mut |cx| {
+                        polled = poll_inner(this.inner.as_mut(), cx);
+                        polled.is_ready()
+                    })
                 }
-                Some(Errand::Reply) => break None,
+                Some(Errand::Reply) => break,
             };
-            match polled {
-                Ok(Poll::Ready(result)) => break Some(result),
-                Ok(Poll::Pending) if flight.park(cx.waker()) => return Poll::Pending,
-                Ok(Poll::Pending) => {}
-                Err(payload) => report_panic(flight, &*payload),
+            if let Err(payload) = ran {
+                report_panic(flight, payload);
+            } else if polled.is_ready() {
+                break;
+            } else if flight.park(cx.waker()) {
+                return Poll::Pending;
             }
-        };
-        let flight = this.flight.take().expect("the flight was just borrowed");
-        Poll::Ready(match result {
-            None => Ok(reply(&flight)),
-            Some(result) => match flight.land() {
-                Ok(None) => result,
-                Ok(Some(landing)) => {
-                    finish(landing, this.trace.take(), outcome(&result));
-                    result
-                }
-                Err(failed) => Ok(reply(&failed)),
-            },
-        })
+        }
+        if let Some(flight) = this.flight.take().and_then(Flight::land) {
+            match flight.landing() {
+                Some(landing) => finish(flight, landing, this.trace.take(), outcome(&polled)),
+                None => polled = Poll::Ready(Ok(reply(&flight))),
+            }
+        }
+        polled
     }
 }
 
@@ -117,24 +118,24 @@ fn reply<B: Default + 'static>(flight: &Flight) -> Response<B> {
     flight.reply().expect("a request that did not land has a verdict").map(reply::body)
 }
 
-/// Polls once, noting where the service waits, and opens a case for `cause` if it is not ready.
+/// Calls `poll` once, noting where the service waits, and opens a case for `cause` if it is not ready.
 #[cold]
-fn poll_for_note<F: Future>(
+fn poll_for_note(
     flight: &Flight,
     trace: Option<&dyn Trace>,
-    inner: Pin<&mut Option<F>>,
     waker: &Waker,
     cause: Cause,
     stack: bool,
-) -> thread::Result<Poll<F::Output>> {
-    let (polled, capture) = flight.run(trace, || match stack {
-        true => Capture::awaiting(waker, |cx| poll_inner(inner, cx)),
-        false => (poll_inner(inner, &mut Context::from_waker(waker)), Capture::Missing(CAPPED)),
+    poll: &mut dyn FnMut(&mut Context<'_>) -> bool,
+) -> thread::Result<()> {
+    let (ready, capture) = flight.run(trace, || match stack {
+        true => Capture::awaiting(waker, poll),
+        false => (poll(&mut Context::from_waker(waker)), Capture::Missing(CAPPED)),
     })?;
-    if polled.is_pending() && !(cause == Cause::Timeout && flight.resume_if_extended()) {
+    if !(ready || (cause == Cause::Timeout && flight.resume_if_extended())) {
         report(flight, cause, capture);
     }
-    Ok(polled)
+    Ok(())
 }
 
 fn report(flight: &Flight, cause: Cause, capture: Capture) {
@@ -145,8 +146,8 @@ fn report(flight: &Flight, cause: Cause, capture: Capture) {
 }
 
 #[cold]
-pub(super) fn report_panic(flight: &Flight, payload: &(dyn Any + Send)) {
-    let (message, capture) = stack::panic::caught(payload);
+pub(super) fn report_panic(flight: &Flight, payload: Box<dyn Any + Send>) {
+    let (message, capture) = stack::panic::caught(&*payload);
     if let Some(mut case) = flight.open_case(Cause::Panic) {
         (case.note.panic, case.capture) = (Some(message), capture);
         reporter::submit(case);
@@ -170,7 +171,7 @@ fn client_left<F: Future>(flight: &Flight, trace: Option<&dyn Trace>, inner: Pin
             let capture = match may_poll.then(|| flight.run(trace, last_poll)) {
                 Some(Ok((false, capture))) => capture,
                 Some(Ok((true, _))) => Capture::Missing("the handler finished as its client left"),
-                Some(Err(payload)) => return report_panic(flight, &*payload),
+                Some(Err(payload)) => return report_panic(flight, payload),
                 None if stack => Capture::Missing("the request was dropped where it cannot be polled"),
                 None => Capture::Missing(CAPPED),
             };
@@ -196,7 +197,8 @@ fn join_late(outer: Ticket, flight: &mut Option<Flight>, trace: &mut Option<Arc<
     }
 }
 
-fn outcome<B, E>(result: &Result<Response<B>, E>) -> Outcome {
+fn outcome<B, E>(polled: &Poll<Result<Response<B>, E>>) -> Outcome {
+    let Poll::Ready(result) = polled else { return Outcome::default() };
     let response = result.as_ref().ok();
     let grpc_status =
         response.and_then(|response| response.headers().get("grpc-status")?.to_str().ok()?.parse().ok());
@@ -209,8 +211,8 @@ fn outcome<B, E>(result: &Result<Response<B>, E>) -> Outcome {
 }
 
 /// The span ends before the slot is freed, so a kill in between finds one or the other.
-fn finish(landing: Landing, trace: Option<Arc<dyn Trace>>, mut outcome: Outcome) {
-    let Landing { flight, elapsed, reported, observed } = landing;
+fn finish(flight: Flight, landing: Landing, trace: Option<Arc<dyn Trace>>, mut outcome: Outcome) {
+    let Landing { elapsed, reported, observed } = landing;
     outcome.elapsed = elapsed;
     let finish = move || {
         trace.iter().for_each(|trace| trace.finish(outcome));

@@ -17,6 +17,14 @@ use crate::{
 #[derive(Clone)]
 pub(crate) struct Handoff(pub(crate) Arc<dyn Answerer>);
 
+impl Handoff {
+    #[inline]
+    pub(super) fn take<B>(request: &mut Request<B>) -> Option<Arc<dyn Answerer>> {
+        let extensions = Some(request.extensions_mut()).filter(|extensions| !extensions.is_empty())?;
+        extensions.remove::<Self>().map(|handoff| handoff.0)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Scan<'a> {
     pub(super) facts: Facts<'a>,

@@ -1,7 +1,7 @@
-use std::{fmt, marker::PhantomData, sync::Arc, time::Duration};
+use std::{fmt, marker::PhantomData, mem::swap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use http::{Response, request::Parts};
+use http::{Request, Response, request::Parts};
 use tower_layer::Layer;
 
 use super::{KeepBody, MeterBody, Timeout};
@@ -36,6 +36,23 @@ impl Limit {
 
 type Rule = Arc<dyn Fn(&Parts) -> Limit + Send + Sync>;
 
+/// Lends the request's head to `rule`. A `Request` gives its parts away, but does not lend them.
+#[inline(never)]
+fn apply<B>(rule: &Rule, request: &mut Request<B>) -> Limit {
+    let (mut parts, ()) = Request::new(()).into_parts();
+    let mut trade = |parts: &mut Parts| {
+        swap(request.method_mut(), &mut parts.method);
+        swap(request.uri_mut(), &mut parts.uri);
+        swap(request.version_mut(), &mut parts.version);
+        swap(request.headers_mut(), &mut parts.headers);
+        swap(request.extensions_mut(), &mut parts.extensions);
+    };
+    trade(&mut parts);
+    let limit = rule(&parts);
+    trade(&mut parts);
+    limit
+}
+
 /// What a layer adds to its worker's settings.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
@@ -45,6 +62,12 @@ pub(crate) struct Rules {
 }
 
 impl Rules {
+    #[inline]
+    pub(super) fn limit_of<B>(&self, request: &mut Request<B>) -> Limit {
+        let ruled = self.rule.as_ref().map_or(Limit::Default, |rule| apply(rule, request));
+        if ruled == Limit::Default { self.limit } else { ruled }
+    }
+
     pub(crate) fn set_rule(&mut self, rule: impl Fn(&Parts) -> Limit + Send + Sync + 'static) {
         self.rule = Some(Arc::new(rule));
     }

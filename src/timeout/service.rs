@@ -20,7 +20,10 @@ use crate::{
     flight::{Flight, Start, Ticket},
     note::Cause,
     reporter,
-    state::{events::RequestState, sink::Head},
+    state::{
+        events::RequestState,
+        sink::{Head, Trace},
+    },
 };
 
 /// The service that [`TimeoutLayer`](super::TimeoutLayer) makes.
@@ -78,32 +81,46 @@ where
 }
 
 impl Shared {
+    /// A request is 240 bytes, so it stays where it is until the service takes it.
     #[inline]
     fn call<M: Mode<B>, B, F: Future>(
         &self,
         mut request: Request<B>,
         call: impl FnOnce(Request<M::Body>) -> F,
     ) -> ResponseFuture<F> {
-        let mut limit = self.rules.limit;
-        if let Some(rule) = &self.rules.rule {
-            let (parts, body) = request.into_parts();
-            limit = Some(rule(&parts)).filter(|ruled| *ruled != Limit::Default).unwrap_or(limit);
-            request = Request::from_parts(parts, body);
-        }
+        let limit = self.rules.limit_of(&mut request);
         if let Some(outer) = Ticket::current() {
             self.join(outer, limit, head::route(&request));
-            return ResponseFuture::joined(call(request.map(|body| M::wrap(body, Meter::OFF))));
+            return ResponseFuture::joined(call(M::wrap(request, Meter::OFF)));
         }
+        let has_body = M::is_pending(request.body());
+        let (flight, trace, admitted) = self.start(&mut request, limit, has_body, M::METERS);
+        if !admitted {
+            return ResponseFuture::new(None, flight, trace);
+        }
+        let request = M::wrap(request, if has_body { Meter::of(flight.ticket()) } else { Meter::OFF });
+        let called = flight.run(trace.as_deref(), || call(request));
+        let inner = called.map_err(|payload| future::report_panic(&flight, payload)).ok();
+        ResponseFuture::new(inner, flight, trace)
+    }
 
+    /// Puts the request in flight, and says whether it is admitted or has expired.
+    #[inline]
+    fn start<B>(
+        &self,
+        request: &mut Request<B>,
+        limit: Limit,
+        has_body: bool,
+        metered: bool,
+    ) -> (Flight, Option<Arc<dyn Trace>>, bool) {
         let worker = &self.worker.state;
         let started = worker.now();
-        let answerer = request.extensions_mut().remove::<Handoff>().map(|handoff| handoff.0);
-        let has_body = M::is_pending(request.body());
-        let mut scan = Scan::of(&request);
+        let answerer = Handoff::take(request);
+        let mut scan = Scan::of(request);
         let claims = scan.claims(&worker.live, has_body);
         let granted = limit.nanos().unwrap_or_else(|| worker.live.service_timeout.get());
         let mut budget = Budget::new(started, granted, claims.ceiling.unwrap_or(0));
-        if has_body && !M::METERS {
+        if has_body && !metered {
             budget.suspect_upload();
         }
         let trace = worker.sink.get().map(|sink| {
@@ -116,30 +133,25 @@ impl Shared {
                 peer: answerer.as_ref().map(|answerer| answerer.peer()).unwrap_or_default(),
             })
         });
-        scan.facts.ids = trace.as_ref().and_then(|trace| trace.ids());
+        if let Some(trace) = &trace {
+            scan.facts.ids = trace.ids();
+        }
         worker.begin_request();
-        let flight = Flight::start(Start {
+        let start = Start {
             worker,
             budget,
             own_budget: limit != Limit::Default,
             wait: claims.wait,
             facts: &scan.facts,
             response: self.rules.response.as_ref(),
-            answerer,
-            trace: trace.clone(),
-        });
-
+        };
+        let flight = Flight::start(start, answerer, trace.as_ref());
         if claims.ceiling.is_none() {
             flight.open_case(Cause::Expired).into_iter().for_each(reporter::submit);
-            return ResponseFuture::new(None, flight, trace);
-        }
-        if worker.events.get().is_some() {
+        } else if worker.events.get().is_some() {
             flight.announce(RequestState::Started, Duration::ZERO);
         }
-        let meter = if has_body { Meter::of(flight.ticket()) } else { Meter::OFF };
-        let called = flight.run(trace.as_deref(), || call(request.map(|body| M::wrap(body, meter))));
-        let inner = called.map_err(|payload| future::report_panic(&flight, &*payload)).ok();
-        ResponseFuture::new(inner, flight, trace)
+        (flight, trace, claims.ceiling.is_some())
     }
 
     /// Applies this layer to the request that an outer one is running.
