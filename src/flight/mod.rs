@@ -127,6 +127,13 @@ impl Flight {
     #[inline]
     pub(crate) fn park(&self, waker: &Waker) -> bool {
         let mut entry = self.slot().entry.lock();
+        // tonic's server keeps `grpc-timeout` too, and answers CANCELLED if this poll leaves the
+        // request to the watchdog.
+        if entry.card.is_grpc() && entry.worker().now() >= entry.deadline() {
+            drop(entry);
+            self.slot().with(|entry| entry.ring(entry.worker().now()));
+            return false;
+        }
         match &mut entry.waker {
             Some(parked) => parked.clone_from(waker),
             none => *none = Some(waker.clone()),
