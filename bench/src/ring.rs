@@ -56,7 +56,6 @@ impl Future for Handler {
 /// Gives each place a waker of its own that costs what a task's does: an atomic count.
 struct Task;
 
-#[allow(clippy::manual_noop_waker, reason = "cloning `Waker::noop` is free")]
 impl Wake for Task {
     fn wake(self: Arc<Self>) {}
 }
