@@ -52,6 +52,7 @@ impl Case {
             let verdict = Verdict { cause, upload, grpc: entry.card.is_grpc() };
             note.status = (cause != Cause::Cancelled).then(|| verdict.status(entry.response.as_deref()));
             (entry.stage, entry.since, entry.due) = (Stage::Failed(verdict), now, NEVER);
+            entry.card.set_cause(cause);
             entry.trace.iter().for_each(|trace| trace.interrupt());
         }
         entry.cases += 1;

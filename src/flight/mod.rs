@@ -40,7 +40,7 @@ use crate::{
 
 /// A server's way to answer a request whose own thread cannot. None of these may block.
 pub(crate) trait Answerer: Send + Sync {
-    fn peer(&self) -> Peer;
+    fn peer(&self) -> &Peer;
     /// Sends `response`, unless another has been begun.
     fn answer(&self, response: Response<Bytes>);
     /// Closes the connection if no thread has been free to send that response.

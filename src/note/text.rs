@@ -70,6 +70,8 @@ impl Note {
         }
         field("worker", &self.worker_index);
         match (self.cause, self.counted) {
+            // The count died with the worker.
+            _ if self.worker_exit.is_some() => {}
             (Cause::Timeout, true) => field("count", &self.count),
             (Cause::Timeout, false) => field("counted", &false),
             _ => {}
@@ -92,7 +94,8 @@ fn escaped(text: &str) -> String {
 
 impl Display for Frame {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {}", if self.application { "at" } else { "in" }, self.function)?;
+        let function = if self.function.is_empty() { "?" } else { &self.function };
+        write!(f, "{} {function}", if self.application { "at" } else { "in" })?;
         match (&self.file, self.line) {
             (Some(file), Some(line)) => write!(f, " ({file}:{line})"),
             (Some(file), None) => write!(f, " ({file})"),

@@ -120,12 +120,20 @@ impl Identity<'_> {
 }
 
 pub(super) fn scheme(head: &Head<'_>) -> &'static str {
-    if head.peer.secure || head.uri.scheme_str() == Some("https") { "https" } else { "http" }
+    if head.peer.is_some_and(|peer| peer.secure) || head.uri.scheme_str() == Some("https") {
+        "https"
+    } else {
+        "http"
+    }
 }
 
 /// The attributes that only a sampled span needs.
 pub(super) fn add_details(head: &Head<'_>, attributes: &mut Vec<KeyValue>) {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(&bytes[..bytes.len().min(LONGEST_HEADER)]).into_owned();
+    let text = |bytes: &[u8]| {
+        let bytes = bytes[..bytes.len().min(LONGEST_HEADER)].to_vec();
+        String::from_utf8(bytes)
+            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
+    };
     if !head.facts.grpc {
         attributes.push(KeyValue::new(key::URL_SCHEME, scheme(head)));
     }
@@ -143,17 +151,18 @@ pub(super) fn add_details(head: &Head<'_>, attributes: &mut Vec<KeyValue>) {
     let host =
         head.uri.authority().map(Authority::as_str).or_else(|| head.headers.get(header::HOST)?.to_str().ok());
     // What stands before an `@` is a credential.
-    if let Some(host) = host.and_then(|host| host.rsplit('@').next()) {
+    if let Some(host) = host.and_then(|host| host.rsplit(['@']).next()) {
         let (name, port) =
-            host.rsplit_once(':').and_then(|(name, port)| Some((name, port.parse::<u16>().ok()?))).unzip();
+            host.rsplit_once([':']).and_then(|(name, port)| Some((name, port.parse::<u16>().ok()?))).unzip();
         attributes.push(KeyValue::new(
             key::SERVER_ADDRESS,
             cut(name.unwrap_or(host).trim_matches(['[', ']']), LONGEST_HEADER),
         ));
         attributes.extend(port.map(|port| KeyValue::new(key::SERVER_PORT, i64::from(port))));
     }
-    if let Some(client) = head.peer.address {
-        attributes.push(KeyValue::new(key::CLIENT_ADDRESS, client.ip().to_canonical().to_string()));
+    if let Some((peer, client)) = head.peer.and_then(|peer| Some((peer, peer.address?))) {
+        let host = peer.host.get_or_init(|| client.ip().to_canonical().to_string().into());
+        attributes.push(KeyValue::new(key::CLIENT_ADDRESS, host.clone()));
     }
     if let Some(agent) = head.headers.get(header::USER_AGENT) {
         attributes.push(KeyValue::new(key::USER_AGENT_ORIGINAL, text(agent.as_bytes())));

@@ -102,7 +102,7 @@ fn attributes(note: &Note) -> Vec<KeyValue> {
     } else {
         attributes.push(KeyValue::new("lastwords.blocked", note.blocked));
     }
-    if note.cause == Cause::Timeout {
+    if note.cause == Cause::Timeout && note.worker_exit.is_none() {
         attributes.push(KeyValue::new("lastwords.timeout.count", note.count as i64));
         attributes.push(KeyValue::new("lastwords.timeout.counted", note.counted));
     }

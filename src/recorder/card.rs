@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU64;
 use super::{Holds, PAGE_WORDS, WORD};
 use crate::{
     clock::Nanos,
-    note::{METHODS, RequestInfo, TraceIds},
+    note::{Cause, METHODS, RequestInfo, TraceIds},
     sys::memory::{self, Block},
 };
 
@@ -20,7 +20,11 @@ const ROOM: usize = BODY - TEXT;
 const LONGEST_ID: usize = 64;
 const LONGEST_ROUTE: usize = 96;
 
-// The head, by byte: flags, the method, and the lengths of the three texts.
+/// What a request can have been answered for. A card has its place here, or 0 while it has no answer.
+const ANSWERS: [Cause; 6] =
+    [Cause::WorkerDied, Cause::Timeout, Cause::Expired, Cause::Panic, Cause::Shutdown, Cause::Cancelled];
+
+// The head, by byte: flags, the method, the lengths of the three texts, and the answer.
 const IN_USE: u8 = 1;
 const GRPC: u8 = 2;
 /// The ids are those of a server span.
@@ -95,6 +99,13 @@ impl Card {
         true
     }
 
+    /// Says why the request ended, in case the worker dies before the note is out.
+    pub(crate) fn set_cause(&mut self, cause: Cause) {
+        let mut head = self.head;
+        head[5] = ANSWERS.iter().position(|answer| *answer == cause).unwrap_or(0) as u8;
+        self.publish(head);
+    }
+
     #[inline]
     pub(crate) fn clear(&mut self) {
         self.block.publish(0);
@@ -116,13 +127,13 @@ impl Card {
     }
 
     pub(crate) fn request(&self) -> Option<RequestInfo> {
-        read(u64::from_le_bytes(self.head), self.block.body()).map(|(_, request)| request)
+        read(u64::from_le_bytes(self.head), self.block.body()).map(|(_, _, request)| request)
     }
 }
 
-/// The start time and the request, from a head and a body that may be any bytes.
-pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, RequestInfo)> {
-    let [flags, method, id, path, route, 0, 0, 0] = head.to_le_bytes() else { return None };
+/// The start time, the cause of its note and the request, from a head and a body that may be any bytes.
+pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, Cause, RequestInfo)> {
+    let [flags, method, id, path, route, answer, 0, 0] = head.to_le_bytes() else { return None };
     (flags & IN_USE != 0).then_some(())?;
     let (started, rest) = body.split_first_chunk::<IDS>()?;
     let (ids, mut rest) = rest.split_first_chunk::<32>()?;
@@ -152,5 +163,5 @@ pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, RequestInfo)> {
         grpc: flags & GRPC != 0,
         ids: ids.filter(|ids| ids.trace != 0),
     };
-    Some((Nanos::from_le_bytes(*started), request))
+    Some((Nanos::from_le_bytes(*started), *ANSWERS.get(usize::from(answer))?, request))
 }

@@ -99,12 +99,12 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Remains, Stri
 fn note(card: &[u8], clock_offset: u64, (panicked_at, panic): (u64, &str), death: &Death) -> Option<Note> {
     let (running, rest) = block(card);
     let (head, body) = block(rest);
-    let (started, request) = card::read(head, body)?;
+    let (started, cause, request) = card::read(head, body)?;
     let saw_panic = !panic.is_empty() && started <= panicked_at;
     let started = SystemTime::UNIX_EPOCH + Duration::from_nanos(started.wrapping_add(clock_offset));
-    let mut note =
-        Note::new(Cause::WorkerDied, Some(request), death.at.duration_since(started).unwrap_or_default());
+    let mut note = Note::new(cause, Some(request), death.at.duration_since(started).unwrap_or_default());
     note.at = death.at;
+    note.no_stack = (cause != Cause::WorkerDied).then_some("the worker died before it had written this note");
     note.blocked = running != 0;
     note.worker_index = death.index;
     note.worker_exit = Some(death.exit.clone());

@@ -117,6 +117,16 @@ fn each_card_becomes_a_note_and_the_running_ones_come_first() {
 }
 
 #[test]
+fn request_that_was_answered_before_the_death_keeps_its_cause() {
+    let mut image = Image::new();
+    image.card("/late", 1, 2, false);
+    image.bytes[2 * PAGE - CARD_WORDS * WORD + WORD + 5] = 1;
+
+    let note = read(&image.bytes, "SIGKILL").unwrap().notes.remove(0);
+    assert_eq!((note.cause, note.worker_exit.as_deref()), (crate::Cause::Timeout, Some("SIGKILL")));
+}
+
+#[test]
 fn panic_is_told_only_after_an_abort_and_to_requests_that_ran_when_it_happened() {
     let mut image = Image::new();
     image.panic(5, "oh (at no) (at src/a.rs:12:3)");

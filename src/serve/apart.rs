@@ -5,30 +5,32 @@
 
 use std::{
     cell::Cell,
-    convert::Infallible,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
 
-use axum::{body::Body, routing::future::RouteFuture};
+use axum::body::Body;
 use pin_project::{pin_project, pinned_drop};
 
-use super::exchange::{Exchange, StreamFuture};
+use super::{
+    exchange::{Exchange, StreamFuture},
+    handler::Handler,
+};
 use crate::{note::Cause, reply::Verdict};
 
 #[pin_project(PinnedDrop)]
 pub(super) struct Apart {
     /// `None` once it has answered.
     #[pin]
-    handler: Option<RouteFuture<Infallible>>,
+    handler: Option<Handler>,
     exchange: Arc<Exchange>,
     /// The HTTP/2 stream, once the handler can no longer block it.
     stream: Option<StreamFuture>,
 }
 
 impl Apart {
-    pub(super) fn new(handler: RouteFuture<Infallible>, exchange: Arc<Exchange>) -> Self {
+    pub(super) fn new(handler: Handler, exchange: Arc<Exchange>) -> Self {
         Self { handler: Some(handler), exchange, stream: None }
     }
 }

@@ -16,7 +16,7 @@ use std::{
 };
 
 use axum::{Router, extract::ConnectInfo};
-use http::{Request, Response, StatusCode};
+use http::{Extensions, Request, Response, StatusCode};
 use hyper::body::Incoming;
 use hyper_util::{rt::TokioIo, server::conn::auto};
 use tokio::{
@@ -37,7 +37,6 @@ use crate::{
     clock::{self, NEVER},
     flight::Ticket,
     state::{WorkerState, phase::Phase, sink::Peer},
-    timeout::Handoff,
 };
 
 /// The largest request head. A larger one is answered 431.
@@ -92,7 +91,11 @@ impl Shared {
 }
 
 pub(super) fn start(shared: &Arc<Shared>, stream: Box<dyn Stream>, address: Option<SocketAddr>) {
-    let connection = Line::open(&shared.worker, stream, Peer { address, secure: shared.wrap.is_some() });
+    let connection = Line::open(
+        &shared.worker,
+        stream,
+        Peer { address, secure: shared.wrap.is_some(), ..Peer::default() },
+    );
     match &shared.wrap {
         Some(wrap) => tokio::spawn(wrap.0(shared.clone(), connection)),
         None => tokio::spawn(serve(shared.clone(), connection.0.clone(), connection)),
@@ -104,7 +107,11 @@ async fn serve(
     line: Arc<Line>,
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) {
-    let requests = Requests { app: RefCell::new(shared.app.clone()), line: line.clone() };
+    let requests = Requests {
+        app: RefCell::new(shared.app.clone()),
+        line: line.clone(),
+        extensions: extensions(line.peer.address),
+    };
     {
         let http = pin!(shared.http.serve_connection_with_upgrades(TokioIo::new(io), requests));
         drive(&line, shared.limits, http, |http| http.graceful_shutdown()).await;
@@ -195,6 +202,23 @@ struct Requests {
     /// A clone of the router for each connection, because calling it takes `&mut`.
     app: RefCell<Router>,
     line: Arc<Line>,
+    extensions: Extensions,
+}
+
+/// What each request of a connection starts with, in a map that has room for what axum adds.
+fn extensions(peer: Option<SocketAddr>) -> Extensions {
+    #[derive(Clone)]
+    struct Room<const N: u8>;
+
+    let mut extensions = Extensions::new();
+    if let Some(address) = peer {
+        extensions.insert(ConnectInfo(address));
+        // A map has no other way to reserve, and growing it would cost each request more than the insert.
+        let _ = (extensions.insert(Room::<0>), extensions.insert(Room::<1>), extensions.insert(Room::<2>));
+        let _ =
+            (extensions.remove::<Room<0>>(), extensions.remove::<Room<1>>(), extensions.remove::<Room<2>>());
+    }
+    extensions
 }
 
 impl hyper::service::Service<Request<Incoming>> for Requests {
@@ -212,11 +236,8 @@ impl hyper::service::Service<Request<Incoming>> for Requests {
         {
             return Responding::refusal(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, token);
         }
-        let extensions = request.extensions_mut();
-        extensions.insert(Handoff(token.0.clone()));
-        if let Some(address) = self.line.peer.address {
-            extensions.insert(ConnectInfo(address));
-        }
+        // The usual request has none of its own, and then this is a move.
+        request.extensions_mut().extend(self.extensions.clone());
         Responding::new(self.app.borrow_mut().call(request), token)
     }
 }

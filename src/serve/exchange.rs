@@ -171,8 +171,8 @@ impl Exchange {
 }
 
 impl Answerer for Exchange {
-    fn peer(&self) -> Peer {
-        self.line.peer
+    fn peer(&self) -> &Peer {
+        &self.line.peer
     }
 
     fn answer(&self, mut response: Response<Bytes>) {

@@ -4,6 +4,7 @@ mod apart;
 mod closing;
 mod connection;
 mod exchange;
+mod handler;
 mod line;
 mod response;
 pub(crate) mod socket;
@@ -53,10 +54,11 @@ pub(crate) async fn accept(
     listener: Listener,
     app: Router,
     worker: Worker,
-    rules: Rules,
+    mut rules: Rules,
     wrap: Option<Wrap>,
 ) {
     let state = worker.state.clone();
+    rules.calls_lazily = true;
     // `with_state` makes axum build each route's service once, and not for every request.
     let app = app.layer(TimeoutLayer::with_rules(worker, rules)).with_state(());
     let shared = Arc::new(Shared::new(state.clone(), app, wrap));

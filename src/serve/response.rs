@@ -16,19 +16,20 @@ use tokio::task::JoinHandle;
 use super::{
     apart::{Apart, Streams},
     exchange::Token,
+    handler::Handler,
 };
 
 #[pin_project]
 pub(super) struct Responding {
     #[pin]
-    handler: Handler,
+    handler: Place,
     token: Option<Token>,
 }
 
-#[pin_project(project = HandlerProjection)]
+#[pin_project(project = PlaceProjection)]
 #[allow(clippy::large_enum_variant, reason = "boxing would cost each request an allocation")]
-enum Handler {
-    Here(#[pin] RouteFuture<Infallible>),
+enum Place {
+    Here(#[pin] Handler),
     /// With its task, unless it shares the stream's.
     Apart {
         _task: Option<Task>,
@@ -45,22 +46,23 @@ impl Drop for Task {
 }
 
 impl Responding {
-    pub(super) fn new(handler: RouteFuture<Infallible>, token: Token) -> Self {
+    pub(super) fn new(route: RouteFuture<Infallible>, token: Token) -> Self {
         let exchange = &token.0;
+        let handler = Handler { route, answerer: Some(exchange.clone()) };
         let handler = if exchange.http2 {
             Streams::stage(Apart::new(handler, exchange.clone()));
-            Handler::Apart { _task: None }
+            Place::Apart { _task: None }
         } else if exchange.apart {
-            Handler::Apart { _task: Some(Task(tokio::spawn(Apart::new(handler, exchange.clone())))) }
+            Place::Apart { _task: Some(Task(tokio::spawn(Apart::new(handler, exchange.clone())))) }
         } else {
-            Handler::Here(handler)
+            Place::Here(handler)
         };
         Self { handler, token: Some(token) }
     }
 
     pub(super) fn refusal(status: StatusCode, token: Token) -> Self {
         token.0.leave(status.into_response());
-        Self { handler: Handler::Apart { _task: None }, token: Some(token) }
+        Self { handler: Place::Apart { _task: None }, token: Some(token) }
     }
 }
 
@@ -71,8 +73,8 @@ impl Future for Responding {
         let this = self.project();
         let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
         let Ok(mut response) = match this.handler.project() {
-            HandlerProjection::Here(handler) => ready!(handler.poll(cx)),
-            HandlerProjection::Apart { .. } => match exchange.left_response(cx.waker()) {
+            PlaceProjection::Here(handler) => ready!(handler.poll(cx)),
+            PlaceProjection::Apart { .. } => match exchange.left_response(cx.waker()) {
                 Some(response) => Ok(response),
                 None => return Poll::Pending,
             },

@@ -53,6 +53,9 @@ const GLUE: [&str; 11] = [
 /// The functions through which a panic reaches its hook.
 const PANICKING: [&str; 3] = ["rust_begin_unwind", "std::panicking::begin_panic", "panic_with_hook"];
 
+/// In the name of the frame by which the layer runs a request.
+pub(super) const LAYER: &str = "lastwords::flight::";
+
 /// The most frames shown of one stack.
 const SHOWN: usize = 48;
 
@@ -85,7 +88,7 @@ pub(super) fn is_idle(frames: &[Frame]) -> bool {
         frames.iter().any(|frame| modules.iter().any(|module| self_type(&frame.function).starts_with(module)))
     };
     passes(["tokio::runtime::park::", "tokio::runtime::blocking::pool::"])
-        && !passes(["tokio::runtime::task::", "lastwords::flight::"])
+        && !passes(["tokio::runtime::task::", LAYER])
 }
 
 fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
@@ -95,7 +98,7 @@ fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
         frames.drain(..frames.iter().rposition(raises).map_or(0, |outermost| outermost + 1));
     }
     // What called the layer is the same for every request.
-    if let Some(layer) = frames.iter().rposition(|frame| frame.function.contains("lastwords::flight::")) {
+    if let Some(layer) = frames.iter().rposition(|frame| frame.function.contains(LAYER)) {
         frames.truncate(layer);
     }
     // Even without debug information, a build has the file names of the standard library.

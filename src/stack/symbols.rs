@@ -5,6 +5,7 @@ use std::{collections::HashMap, ops::Range, path::PathBuf};
 use addr2line::Loader;
 use findshlibs::{IterationControl, Segment, SharedLibrary, TargetSharedLibrary};
 
+use super::select::LAYER;
 use crate::{note::Frame, sys};
 
 /// A loaded program or library.
@@ -38,13 +39,16 @@ impl Index {
         index
     }
 
-    /// Every frame of a stack, inlined ones included, innermost first.
+    /// The frames of a stack out to the layer's, inlined ones included, innermost first.
     pub(super) fn frames(&mut self, stack: &[usize]) -> Vec<Frame> {
         let mut frames = Vec::new();
         for &address in stack {
-            frames.extend_from_slice(
-                self.known.entry(address).or_insert_with(|| look_up(&self.images, address)),
-            );
+            let found = self.known.entry(address).or_insert_with(|| look_up(&self.images, address));
+            frames.extend_from_slice(found);
+            // What called the layer is never shown, and is most of what there is to read.
+            if found.iter().any(|frame| frame.function.contains(LAYER)) {
+                break;
+            }
         }
         frames
     }

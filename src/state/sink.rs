@@ -56,14 +56,16 @@ pub(crate) struct Head<'a> {
     pub(crate) version: Version,
     pub(crate) headers: &'a HeaderMap,
     pub(crate) facts: Facts<'a>,
-    pub(crate) peer: Peer,
+    pub(crate) peer: Option<&'a Peer>,
 }
 
 /// What our own server knows of a connection.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 pub(crate) struct Peer {
     pub(crate) address: Option<std::net::SocketAddr>,
     pub(crate) secure: bool,
+    /// The address as text, made once for all the connection's requests.
+    pub(crate) host: std::sync::OnceLock<Arc<str>>,
 }
 
 /// How a request ended that needs no note.

@@ -200,8 +200,10 @@ fn join_late(outer: Ticket, flight: &mut Option<Flight>, trace: &mut Option<Arc<
 fn outcome<B, E>(polled: &Poll<Result<Response<B>, E>>) -> Outcome {
     let Poll::Ready(result) = polled else { return Outcome::default() };
     let response = result.as_ref().ok();
-    let grpc_status =
-        response.and_then(|response| response.headers().get("grpc-status")?.to_str().ok()?.parse().ok());
+    let grpc_status = response.and_then(|response| {
+        let (_, status) = response.headers().iter().find(|(name, _)| name.as_str() == "grpc-status")?;
+        status.to_str().ok()?.parse().ok()
+    });
     Outcome {
         status: response.map(Response::status),
         grpc_status,

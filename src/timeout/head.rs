@@ -1,29 +1,14 @@
 //! What the layer reads from a request's head, in one pass and without allocating.
 
-use std::sync::Arc;
-
 use http::{HeaderValue, Request};
 
 use crate::{
     budget::headers,
     clock::{self, NEVER, Nanos},
-    flight::Answerer,
     note::method_index,
     recorder::card::Facts,
     state::live::Live,
 };
-
-/// The request extension in which our own server offers its way to answer.
-#[derive(Clone)]
-pub(crate) struct Handoff(pub(crate) Arc<dyn Answerer>);
-
-impl Handoff {
-    #[inline]
-    pub(super) fn take<B>(request: &mut Request<B>) -> Option<Arc<dyn Answerer>> {
-        let extensions = Some(request.extensions_mut()).filter(|extensions| !extensions.is_empty())?;
-        extensions.remove::<Self>().map(|handoff| handoff.0)
-    }
-}
 
 #[derive(Debug)]
 pub(super) struct Scan<'a> {

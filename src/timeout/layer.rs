@@ -56,6 +56,8 @@ fn apply<B>(rule: &Rule, request: &mut Request<B>) -> Limit {
 /// What a layer adds to its worker's settings.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
+    /// The service is an axum route, whose `call` runs nothing and so needs no span entered.
+    pub(crate) calls_lazily: bool,
     pub(super) limit: Limit,
     pub(super) rule: Option<Rule>,
     pub(super) response: Option<Arc<Response<Bytes>>>,

@@ -3,6 +3,7 @@
 mod body;
 mod deadline;
 mod future;
+pub(crate) mod handoff;
 mod head;
 mod layer;
 mod service;
@@ -10,8 +11,6 @@ mod service;
 pub use body::{KeepBody, MeterBody, Metered, RequestBody};
 pub use deadline::Deadline;
 pub use future::ResponseFuture;
-#[cfg(feature = "serve")]
-pub(crate) use head::Handoff;
 #[cfg(feature = "serve")]
 pub(crate) use layer::Rules;
 pub use layer::{Limit, TimeoutLayer};

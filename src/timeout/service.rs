@@ -11,8 +11,8 @@ use tower_service::Service;
 use super::{
     Limit, MeterBody, ResponseFuture,
     body::{Meter, Mode},
-    future,
-    head::{self, Handoff, Scan},
+    future, handoff,
+    head::{self, Scan},
     layer::Shared,
 };
 use crate::{
@@ -94,12 +94,12 @@ impl Shared {
             return ResponseFuture::joined(call(M::wrap(request, Meter::OFF)));
         }
         let has_body = M::is_pending(request.body());
-        let (flight, trace, admitted) = self.start(&mut request, limit, has_body, M::METERS);
+        let (flight, trace, admitted) = self.start(&request, limit, has_body, M::METERS);
         if !admitted {
             return ResponseFuture::new(None, flight, trace);
         }
         let request = M::wrap(request, if has_body { Meter::of(flight.ticket()) } else { Meter::OFF });
-        let called = flight.run(trace.as_deref(), || call(request));
+        let called = flight.run(trace.as_deref().filter(|_| !self.rules.calls_lazily), || call(request));
         let inner = called.map_err(|payload| future::report_panic(&flight, payload)).ok();
         ResponseFuture::new(inner, flight, trace)
     }
@@ -108,14 +108,14 @@ impl Shared {
     #[inline]
     fn start<B>(
         &self,
-        request: &mut Request<B>,
+        request: &Request<B>,
         limit: Limit,
         has_body: bool,
         metered: bool,
     ) -> (Flight, Option<Arc<dyn Trace>>, bool) {
         let worker = &self.worker.state;
         let started = worker.now();
-        let answerer = Handoff::take(request);
+        let answerer = handoff::take();
         let mut scan = Scan::of(request);
         let claims = scan.claims(&worker.live, has_body);
         let granted = limit.nanos().unwrap_or_else(|| worker.live.service_timeout.get());
@@ -130,7 +130,7 @@ impl Shared {
                 version: request.version(),
                 headers: request.headers(),
                 facts: scan.facts,
-                peer: answerer.as_ref().map(|answerer| answerer.peer()).unwrap_or_default(),
+                peer: answerer.as_ref().map(|answerer| answerer.peer()),
             })
         });
         if let Some(trace) = &trace {

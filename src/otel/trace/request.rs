@@ -273,7 +273,9 @@ struct Headers<'a>(&'a HeaderMap);
 
 impl Extractor for Headers<'_> {
     fn get(&self, name: &str) -> Option<&str> {
-        let value = self.0.get(name)?.to_str().ok()?.trim();
+        // Walking a request's few headers costs less than parsing and hashing the name.
+        let (_, value) = self.0.iter().find(|(found, _)| found.as_str().eq_ignore_ascii_case(name))?;
+        let value = value.to_str().ok()?.trim();
         (name != "traceparent" || is_traceparent(value)).then_some(value)
     }
 
