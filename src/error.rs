@@ -13,6 +13,7 @@ pub type BoxError = Box<dyn std::error::Error + Send + Sync>;
 pub enum Error {
     /// A setting has a value that cannot be used.
     #[error("{name}={value:?}: {problem}")]
+    #[non_exhaustive]
     Setting {
         /// The environment variable or setting.
         name: String,
@@ -23,6 +24,7 @@ pub enum Error {
     },
     /// The operating system refused something, such as an address to listen on.
     #[error("cannot {action}: {cause}")]
+    #[non_exhaustive]
     Io {
         /// What was being done.
         action: String,

@@ -1,8 +1,11 @@
 //! The thread that symbolizes notes and hands them to their sinks: the trace, the log, the observers.
 
 use std::{
+    iter,
     panic::{self, AssertUnwindSafe},
     sync::{Arc, LazyLock, Once, mpsc},
+    thread,
+    time::Duration,
 };
 
 use tracing::Level;
@@ -16,6 +19,8 @@ use crate::{
     sync,
 };
 
+const REST: Duration = Duration::from_millis(2);
+
 pub(crate) type Job = Box<dyn FnOnce(&mut Symbols) + Send>;
 
 /// Unbounded, because a note is never dropped; each holds a slot, as its request did.
@@ -23,9 +28,13 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
     let (sender, jobs) = mpsc::channel::<Job>();
     sync::spawn("reporter", move || {
         let mut symbols = Symbols::default();
-        for job in jobs {
-            // The application's code may panic, and the next note must still go out.
-            let _ = panic::catch_unwind(AssertUnwindSafe(|| job(&mut symbols)));
+        while let Ok(first) = jobs.recv() {
+            for job in iter::once(first).chain(jobs.try_iter()) {
+                // The application's code may panic, and the next note must still go out.
+                let _ = panic::catch_unwind(AssertUnwindSafe(|| job(&mut symbols)));
+            }
+            // In a storm, waking this thread for each note would hold up the threads that answer.
+            thread::sleep(REST);
         }
     });
     sender
@@ -47,7 +56,7 @@ pub(crate) fn warm() {
 pub(crate) fn submit(case: Case) {
     let retiring = case.retires.then(|| case.worker.clone());
     run(move |symbols| {
-        let Case { mut note, capture, trace, worker, grave, retires, claim: _claim } = case;
+        let Case { mut note, capture, trace, worker, grave, retires, claim: _claim, .. } = case;
         capture.write(&mut note, symbols, || is_pressed(&worker));
         // The log gets the note even if a span processor of the application's panics over it.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| match trace {
@@ -62,7 +71,8 @@ pub(crate) fn submit(case: Case) {
     }
 }
 
-/// Whether a note must go now, symbols or not. The flush waits half its time for notes.
+/// Whether a note must go now, symbols or not. The flush waits half its time for notes, and they
+/// need the rest of that half to be written.
 pub(crate) fn is_pressed(worker: &WorkerState) -> bool {
     let flushing_for = worker.read(|life| life.flush_started).map(|since| since.elapsed());
     flushing_for.is_some_and(|time| time >= worker.settings.flush_timeout / 3)
@@ -70,8 +80,13 @@ pub(crate) fn is_pressed(worker: &WorkerState) -> bool {
 
 /// For a client that left early: no news, so only a sampled span and the observers hear of it.
 pub(crate) fn submit_quietly(mut case: Case) {
-    case.trace.iter().for_each(|trace| trace.note(&mut case.note, false));
-    observe(&case.worker, &Arc::new(case.note));
+    let follows = case.follows;
+    let deliver = move || {
+        case.trace.iter().for_each(|trace| trace.note(&mut case.note, false));
+        observe(&case.worker, &Arc::new(case.note));
+        drop(case.claim);
+    };
+    if follows { run(|_| deliver()) } else { deliver() }
 }
 
 /// Hands a finished note to the log, `/status` and the observers. One that is `exempt` passes the cap.

@@ -82,9 +82,9 @@ pub(crate) fn spawn(job: &str, work: impl FnOnce() + Send + 'static) -> thread::
 
 /// Work on a thread of its own, which is left behind if it does not end in time.
 #[derive(Debug)]
-pub(crate) struct Errand<T>(sync::mpsc::Receiver<thread::Result<T>>);
+pub(crate) struct Detached<T>(sync::mpsc::Receiver<thread::Result<T>>);
 
-impl<T: Send + 'static> Errand<T> {
+impl<T: Send + 'static> Detached<T> {
     pub(crate) fn start(job: &str, work: impl FnOnce() -> T + Send + 'static) -> Self {
         let (done, result) = sync::mpsc::channel();
         let work = std::panic::AssertUnwindSafe(work);

@@ -135,6 +135,13 @@ const LIVE: [&str; 7] = [
     "service_past_wait",
 ];
 
+/// The name of a `LASTWORDS_*` variable that is set.
+#[cfg(feature = "serve")]
+pub(crate) fn any_variable() -> Option<String> {
+    let mut names = env::vars_os().map(|(name, _)| name.to_string_lossy().escape_debug().to_string());
+    names.find(|name| name.starts_with(PREFIX))
+}
+
 fn default_shutdown_delay() -> Duration {
     Duration::from_secs(if env::var_os("KUBERNETES_SERVICE_HOST").is_some() { 5 } else { 0 })
 }

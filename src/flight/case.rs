@@ -24,6 +24,8 @@ pub(crate) struct Case {
     pub(crate) grave: bool,
     /// This is the timeout that reached `term_on_timeout`.
     pub(crate) retires: bool,
+    /// An earlier note of this request is still with the reporter, and must reach the span first.
+    pub(crate) follows: bool,
     /// Until the note is delivered the request keeps its card, so a kill meanwhile still leaves a note.
     pub(crate) claim: Claim,
 }
@@ -63,6 +65,7 @@ impl Case {
             worker,
             grave,
             retires,
+            follows: entry.cases > 1,
             claim: Claim(slot),
         }
     }

@@ -12,8 +12,8 @@ use std::{
 
 use opentelemetry::{global, propagation::TextMapPropagator, trace::TracerProvider};
 use opentelemetry_sdk::{metrics::SdkMeterProvider, trace::SdkTracerProvider};
-use tracing::{Subscriber, level_filters::LevelFilter};
-use tracing_subscriber::{Layer, filter::Targets, registry::LookupSpan};
+use tracing::{Level, Subscriber};
+use tracing_subscriber::{Layer, filter::filter_fn, registry::LookupSpan};
 
 use super::{
     Processor, Tracer, env,
@@ -27,8 +27,9 @@ use crate::{
     flight::table,
     log,
     note::{METHODS, Note},
+    stack,
     state::sink::{Delivery, Head, Sink, Trace, UNATTACHED},
-    sync::{Errand, Mutex},
+    sync::{Detached, Mutex},
 };
 
 /// Sets up OTLP export of traces, metrics and logs from the standard `OTEL_*` variables.
@@ -111,16 +112,18 @@ impl Telemetry {
     /// The `tracing` layer that turns the application's spans and events into OpenTelemetry's.
     ///
     /// It is `tracing-opentelemetry`'s, without the attributes for location, thread, target and idle
-    /// time, and without the debug spans of hyper, h2, tower and tokio. For other choices, build that
+    /// time. It takes every level from the application's own code, and INFO and above from libraries. For other choices, build that
     /// layer around [`tracer`](Self::tracer).
     pub fn layer<S>(&self) -> impl Layer<S> + use<S>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        let plumbing = ["h2", "hyper", "tokio", "runtime", "tower::", "axum::", "tonic::", "opentelemetry"];
-        let filter = Targets::new()
-            .with_default(LevelFilter::TRACE)
-            .with_targets(plumbing.map(|name| (name, LevelFilter::INFO)));
+        // What libraries say below INFO is plentiful, and may hold a query or a statement's values.
+        let filter = filter_fn(|it| {
+            *it.level() <= Level::INFO
+                || it.target().starts_with("otel::")
+                || it.file().is_some_and(stack::is_application_file)
+        });
         self.tracer().map(|tracer| {
             tracing_opentelemetry::layer()
                 .with_tracer(tracer)
@@ -225,12 +228,12 @@ impl Sink for Inner {
         let (provider, metrics, logs) = (provider.clone(), metrics.clone(), self.logs.clone());
         let others = [
             // For the provider's other processors; ours does nothing on such a thread.
-            Errand::start("flush", move || Processor::sitting_out(|| drop(provider.force_flush()))),
-            Errand::start("flush", move || metrics.iter().for_each(Metrics::flush)),
-            Errand::start("flush", move || logs.iter().for_each(Logs::flush)),
+            Detached::start("flush", move || Processor::sitting_out(|| drop(provider.force_flush()))),
+            Detached::start("flush", move || metrics.iter().for_each(Metrics::flush)),
+            Detached::start("flush", move || logs.iter().for_each(Logs::flush)),
         ];
         let delivery = processor.flush(deadline, heir);
-        others.iter().for_each(|errand| drop(errand.wait(deadline)));
+        others.iter().for_each(|work| drop(work.wait(deadline)));
         delivery
     }
 }

@@ -31,6 +31,7 @@ pub trait App {
     fn into_router(self) -> Router;
 }
 
+#[diagnostic::do_not_recommend]
 impl<S> App for S
 where
     S: Service<Request, Error = Infallible, Response: IntoResponse, Future: Send>

@@ -6,7 +6,7 @@ use sd_notify::NotifyState;
 
 use super::Server;
 use crate::{
-    App, BoxError, Error, Worker, health, log,
+    App, BoxError, Error, Worker, config, health, log,
     serve::{self, socket::Bound},
     state::phase::{Phase, Reason},
     sync,
@@ -14,9 +14,17 @@ use crate::{
 };
 
 impl Server {
+    /// Warns of what would quietly not work.
+    pub(super) fn check(&self) {
+        worker::check(&self.settings);
+        if let Some(variable) = config::any_variable().filter(|_| !self.read_env) {
+            log::warn(format!("{variable} is set and ignored, because the program does not call with_env"));
+        }
+    }
+
     /// A worker with no supervisor, which handles the signals and serves the probes itself.
     pub(super) fn lone_worker(&self, listener: &Bound) -> Result<Worker, Error> {
-        worker::check(&self.settings);
+        self.check();
         let probes = health::bind(&self.settings)?;
         let worker = self.worker(None);
         signals::stop_on_signals(&worker, &self.left_signals)?;

@@ -37,6 +37,7 @@ pub struct Server {
     settings: Settings,
     rules: Rules,
     wrap: Option<Wrap>,
+    read_env: bool,
     left_signals: Vec<Signal>,
     handle: Handle,
     #[cfg(feature = "otel")]
@@ -71,6 +72,7 @@ impl Server {
     /// If a value cannot be read. The message names the variable and the value.
     pub fn with_env(mut self) -> Result<Self, Error> {
         self.settings = self.settings.with_env()?;
+        self.read_env = true;
         Ok(self)
     }
 

@@ -8,7 +8,7 @@ use crate::{
     serve::socket::Bound,
     supervisor::{self, link::Link},
     sys,
-    worker::{self, signals},
+    worker::signals,
 };
 
 impl Server {
@@ -78,7 +78,7 @@ impl Server {
             None => Bound::to("listen", &self.settings.listen)?,
         };
         if self.settings.workers > 0 {
-            worker::check(&self.settings);
+            self.check();
             return supervisor::run(supervisor::Setup {
                 #[cfg(feature = "otel")]
                 sink: self.telemetry.as_ref().and_then(|telemetry| telemetry.sink()),

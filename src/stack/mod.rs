@@ -12,6 +12,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+#[cfg(feature = "otel")]
+pub(crate) use select::is_application_file;
 pub(crate) use symbolizer::Symbols;
 
 use crate::{

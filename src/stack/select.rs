@@ -119,7 +119,7 @@ fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
         None => frames.into_iter().filter(|frame| !is_glue(frame)).collect(),
     };
     for frame in &mut shown {
-        frame.function = frame.function.replace("::{{closure}}", "");
+        frame.function = frame.function.replace("::{{closure}}", "").replace("::{{synthetic}}", "");
         if !frame.application {
             frame.file = frame.file.as_deref().map(|file| within_package(file).to_owned());
         }
@@ -129,7 +129,7 @@ fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
     shown
 }
 
-fn is_application_file(file: &str) -> bool {
+pub(crate) fn is_application_file(file: &str) -> bool {
     let ours = file.starts_with(concat!(env!("CARGO_MANIFEST_DIR"), "/src/"));
     // A package has a `src` of its own, which tells it from the application's module `vendor`.
     let packaged = |place: &&str| file.split_once(place).is_some_and(|(_, rest)| rest.contains("/src/"));

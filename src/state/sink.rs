@@ -17,7 +17,7 @@ use crate::{
     log,
     note::{Note, TraceIds},
     recorder::card::Facts,
-    sync::Errand,
+    sync::Detached,
 };
 
 pub(crate) trait Sink: Send + Sync {
@@ -103,7 +103,7 @@ pub(crate) fn flush(sink: Option<Arc<dyn Sink>>, deadline: Instant, heir: bool) 
     const LEEWAY: Duration = Duration::from_millis(50);
 
     let Some(sink) = sink else { return "no telemetry to flush".to_owned() };
-    match Errand::start("flush", move || sink.flush(deadline, heir)).wait(deadline + LEEWAY) {
+    match Detached::start("flush", move || sink.flush(deadline, heir)).wait(deadline + LEEWAY) {
         Some(Ok(delivery)) => delivery.to_string(),
         _ => "the flush did not finish, so spans may be lost".to_owned(),
     }

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Instant};
 use crate::{
     log, stack,
     state::phase::Reason,
-    sync::{Errand, Mutex},
+    sync::{Detached, Mutex},
 };
 
 type Hook = Box<dyn FnOnce(Reason) + Send>;
@@ -55,10 +55,10 @@ impl Hooks {
                 std::mem::forget(hook);
                 continue;
             }
-            let errand = Errand::start("hook", move || hook(reason));
+            let work = Detached::start("hook", move || hook(reason));
             let ended = loop {
                 let until = deadline().min(started + share);
-                match errand.wait(until.min(Instant::now() + GLANCE)) {
+                match work.wait(until.min(Instant::now() + GLANCE)) {
                     None if Instant::now() < until => {}
                     ended => break ended,
                 }

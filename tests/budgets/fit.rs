@@ -30,6 +30,8 @@ fn has_one_server_span(instrumentation: &str) {
             "{host} {side}: {span:#?}"
         );
         assert!(!format!("{span:?}").contains("secret"), "{host} {side}: {span:#?}");
+        let all = collector.received.change(|received| format!("{:?}", received.spans));
+        assert!(!all.contains("secret"), "{host} {side}: {all}");
         assert_eq!(collector.span(&hung, "hanging").get("lastwords.interrupted"), "true");
     }
 }

@@ -55,3 +55,19 @@ fn disabled_sdk_exports_nothing_and_the_note_is_still_logged() {
     assert!(server.logged("timeout: GET /sleepy").contains(&reply.trace_id));
     assert_eq!(collector.received.change(|it| it.attempts + it.metrics.len() + it.logs.len()), 0);
 }
+
+#[test]
+fn unsampled_slow_request_whose_client_leaves_keeps_its_note() {
+    let collector = Collector::start();
+    let launch = Launch::example("sleepy").exporting(&collector).env("OTEL_TRACES_SAMPLER", "always_off");
+    let server = launch.set("slow_after", "1ms").start();
+    let mut client = server.connect();
+    let trace_id = client.send("GET", NAP, &[]).unwrap();
+    // Long enough to be slow, and over before the first stack has been symbolized.
+    assert_eq!(server.get("/sleepy?nap_seconds=0.05").status, 200);
+    drop(client);
+
+    let span = collector.server_span(&trace_id);
+    assert_eq!(span.get("error.type"), "cancelled");
+    assert!(span.event("lastwords.slow").is_some(), "{span:?}");
+}
