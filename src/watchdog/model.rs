@@ -27,7 +27,7 @@ use crate::{
     },
     state::{WorkerState, sink::Peer},
     sync::Mutex,
-    timeout::Handoff,
+    timeout::handoff,
 };
 
 /// The most preemptions in one interleaving, unless `LOOM_MAX_PREEMPTIONS` is set.
@@ -56,8 +56,8 @@ impl Wake for Count {
 }
 
 impl Answerer for Count {
-    fn peer(&self) -> Peer {
-        Peer::default()
+    fn peer(&self) -> &Peer {
+        Box::leak(Box::default())
     }
 
     fn answer(&self, _: Response<Bytes>) {
@@ -109,7 +109,6 @@ fn request(
     limit: Limit,
     waits: usize,
 ) -> std::pin::Pin<Box<impl Future<Output = Result<Response<String>, Infallible>> + use<>>> {
-    let handoff = Handoff(answers.clone());
     let handler = service_fn(move |_: Request<String>| {
         let mut left = waits;
         poll_fn(move |_| {
@@ -120,8 +119,8 @@ fn request(
             Poll::Pending
         })
     });
-    let request = Request::builder().extension(handoff).body(String::new()).unwrap();
-    Box::pin(TimeoutLayer::for_worker(worker).budget(move |_| limit).keep_body().layer(handler).call(request))
+    let mut service = TimeoutLayer::for_worker(worker).budget(move |_| limit).keep_body().layer(handler);
+    Box::pin(handoff::offer(Some(answers.clone()), || service.call(Request::default())))
 }
 
 /// One round of the watchdog's. Returns when it would wake by itself.
