@@ -8,6 +8,8 @@ use crate::recorder::spans::{self, PAGE_ROOM, Page, Record};
 const ROOM: usize = 64 << 20;
 /// The part of it that ordinary spans may take, unless the recorder offers more.
 const ORDINARY_ROOM: usize = 96 * PAGE_ROOM;
+/// Without a recorder, this many empty pages are kept, so that each batch need not allocate anew.
+const SPARE_ON_HEAP: usize = 8;
 /// A batch ends once it is this large; collectors commonly refuse 4 MB.
 const BATCH_BYTES: usize = 1 << 20;
 
@@ -40,7 +42,7 @@ pub(super) struct Batch {
 pub(super) struct Queue {
     notes: Lane,
     ordinary: Lane,
-    /// Pages of the recorder that are empty again.
+    /// Pages that are empty again.
     spare: Vec<Page>,
     room: usize,
     ordinary_room: usize,
@@ -66,6 +68,7 @@ impl Queue {
     pub(super) fn use_recorder(&mut self) {
         self.ordinary_room = self.ordinary_room.max(spans::pages_left() * 3 / 4 * PAGE_ROOM);
         self.room = self.room.max(2 * self.ordinary_room);
+        self.spare.clear();
         self.notes.sheets.iter_mut().chain(&mut self.ordinary.sheets).for_each(|sheet| sheet.closed = true);
     }
 
@@ -140,7 +143,8 @@ impl Queue {
     fn recycle(&mut self, mut page: Page) {
         self.lane(page.notes).size -= page.size();
         page.forget(page.bytes().len());
-        self.spare.extend(Some(page).filter(Page::is_shared));
+        let worth_keeping = !spans::is_on() && page.size() == PAGE_ROOM && self.spare.len() < SPARE_ON_HEAP;
+        self.spare.extend(Some(page).filter(|page| page.is_shared() || worth_keeping));
     }
 
     /// Copies out up to `most` spans, notes first. They stay queued until [`settle`](Self::settle).
