@@ -3,6 +3,7 @@
 use std::{
     convert::Infallible,
     future::pending,
+    panic::resume_unwind,
     sync::{
         Arc,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
@@ -54,8 +55,9 @@ async fn a_hung_or_panicking_callback_costs_the_others_nothing() {
                 pending().await
             }
         })
-        .on_shutdown(|_, _| -> std::future::Ready<()> { panic!("before the future") })
-        .on_shutdown(|_, _| async { panic!("inside the future") })
+        // Not `panic!`: its hook may print a backtrace, on this test's only thread, for the whole second.
+        .on_shutdown(|_, _| -> std::future::Ready<()> { resume_unwind(Box::new("before the future")) })
+        .on_shutdown(|_, _| async { resume_unwind(Box::new("inside the future")) })
         .on_shutdown(move |connector, _| {
             let report = report.clone();
             async move { report.send(worker(&connector).await).unwrap() }
