@@ -4,7 +4,7 @@ use std::{
     convert::Infallible,
     pin::Pin,
     task::{Context, Poll},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use axum::{
@@ -33,8 +33,7 @@ pub async fn watch() -> Response {
     let Some(notice) = Notice::for_request(true) else { return NO_LAYER.into_response() };
     let worker = notice.worker.clone();
     let shutdown = move |reason: Reason| {
-        let until = worker.read(|life| life.notice_until);
-        let left = until.map_or(0, |until| until.saturating_duration_since(Instant::now()).as_millis());
+        let left = worker.read(|life| life.notice_left()).as_millis();
         Some(Ok(event("shutdown", &format!(r#"{{"reason":"{}","timeout_ms":{left}}}"#, reason.as_str()))))
     };
     let mut beats = tokio::time::interval_at(tokio::time::Instant::now() + KEEP_ALIVE, KEEP_ALIVE);

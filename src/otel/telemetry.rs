@@ -10,7 +10,7 @@ use std::{
     time::Instant,
 };
 
-use opentelemetry::{global, propagation::TextMapPropagator, trace::TracerProvider};
+use opentelemetry::{global, propagation::TextMapPropagator};
 use opentelemetry_sdk::{metrics::SdkMeterProvider, trace::SdkTracerProvider};
 use tracing::{Level, Subscriber};
 use tracing_subscriber::{Layer, filter::filter_fn, registry::LookupSpan};
@@ -147,8 +147,7 @@ impl Telemetry {
     /// A tracer whose spans can be exported while they are open. `None` under `OTEL_SDK_DISABLED`.
     #[must_use]
     pub fn tracer(&self) -> Option<Tracer> {
-        let tracing = self.0.tracing.as_ref()?;
-        Some(Provider(tracing.provider.clone(), tracing.processor.clone()).tracer_with_scope(trace::scope()))
+        self.0.tracing.map(|tracing| tracing.tracer.clone())
     }
 
     /// Makes the worker's requests traced, and its last exit hook the flush.

@@ -12,7 +12,7 @@ use std::{
         atomic::{AtomicBool, Ordering},
     },
     task::{Context, Poll, Wake, Waker},
-    time::{Duration, Instant},
+    time::Duration,
 };
 
 use axum::{Router, extract::ConnectInfo};
@@ -147,8 +147,7 @@ async fn drive<F: Future>(
         }
         let now = clock::now();
         if drain.is_none() && draining.as_mut().poll(cx).is_ready() {
-            let until = line.worker.read(|life| life.notice_until);
-            let left = until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()));
+            let left = line.worker.read(|life| life.notice_left());
             drain = Some(Drain { since: now, notice_until: now + clock::nanos(left) });
         }
         if drain.is_some() && exiting.as_mut().poll(cx).is_ready() {

@@ -17,7 +17,7 @@ impl Server {
     /// Warns of what would quietly not work.
     pub(super) fn check(&self) {
         worker::check(&self.settings);
-        if let Some(variable) = config::any_variable().filter(|_| !self.read_env) {
+        if let Some(variable) = (!self.read_env).then(config::any_variable).flatten() {
             log::warn(format!("{variable} is set and ignored, because the program does not call with_env"));
         }
     }

@@ -87,6 +87,12 @@ impl Life {
         self.retire(reason);
     }
 
+    /// How much longer subscribers to the notice are waited for.
+    #[cfg(feature = "axum")]
+    pub(crate) fn notice_left(&self) -> Duration {
+        self.notice_until.map_or(Duration::ZERO, |until| until.saturating_duration_since(Instant::now()))
+    }
+
     pub(crate) fn remember(&mut self, note: Arc<Note>) {
         if self.notes.len() == RECENT_NOTES {
             self.notes.pop_front();

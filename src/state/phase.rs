@@ -1,6 +1,8 @@
 //! A worker's phases, and its reasons to quit.
 
-use std::fmt;
+use std::{fmt, time::Duration};
+
+use crate::Settings;
 
 /// Where a worker is in its life. Phases only go forward.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -107,9 +109,14 @@ impl Reason {
         }
     }
 
-    /// Whether a whole server that stops for this reason first serves on for `shutdown_delay`.
-    pub(crate) fn is_delayed(self) -> bool {
-        !matches!(self, Self::Signal(Signal::Quit | Signal::Int) | Self::SupervisorGone | Self::BootFailed)
+    /// How long a whole server that stops for this reason first serves on.
+    pub(crate) fn delay(self, settings: &Settings) -> Duration {
+        match self {
+            Self::Signal(Signal::Quit | Signal::Int) | Self::SupervisorGone | Self::BootFailed => {
+                Duration::ZERO
+            }
+            _ => settings.shutdown_delay,
+        }
     }
 }
 

@@ -284,7 +284,7 @@ impl Cluster {
 
     fn stop(&mut self, reason: Reason) {
         let now = Instant::now();
-        let drain_at = now + if reason.is_delayed() { self.settings.shutdown_delay } else { Duration::ZERO };
+        let drain_at = now + reason.delay(&self.settings);
         let end_by = now + self.settings.stop_timeout;
         let ending = self.ending.get_or_insert_with(|| {
             let _ = sd_notify::notify(&[NotifyState::Stopping]);

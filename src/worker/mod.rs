@@ -137,7 +137,7 @@ impl Worker {
     /// Stops a worker that is the whole server.
     pub(crate) fn stop(&self, reason: Reason) {
         let settings = &self.state.settings;
-        let delay = if reason.is_delayed() { settings.shutdown_delay } else { std::time::Duration::ZERO };
+        let delay = reason.delay(settings);
         self.state.update(|life| life.stop(reason, Instant::now(), delay, settings.stop_timeout));
     }
 

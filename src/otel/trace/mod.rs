@@ -21,7 +21,7 @@ pub(super) struct Tracing {
     pub(super) provider: SdkTracerProvider,
     pub(super) processor: Processor,
     pub(super) metrics: Option<Metrics>,
-    tracer: Tracer,
+    pub(super) tracer: Tracer,
     propagator: Box<dyn TextMapPropagator + Send + Sync>,
 }
 
