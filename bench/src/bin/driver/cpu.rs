@@ -1,15 +1,23 @@
 //! The server's CPU time for a request.
 
-use std::{process::Command, thread, time::Duration};
+use std::{
+    mem,
+    process::{Command, Stdio},
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use lastwords_bench::stack;
-use nix::unistd::Pid;
+use nix::{
+    sys::signal::{Signal, kill},
+    unistd::Pid,
+};
 
 use crate::{
     Options,
     load::Load,
-    process::{Server, installed, server},
+    process::{Process, Server, installed, server},
     procfs,
     receiver::{Received, Receiver},
     report::{median, ratio, row, spread, table},
@@ -20,54 +28,30 @@ const EXPORT_DELAY: Duration = Duration::from_millis(100);
 /// More spans than a round leaves queued, so that neither side saves time by dropping them.
 const QUEUE: &str = "262144";
 
-/// A server under one load, and what its rounds measured.
-struct Entrant<'a> {
+/// A virtual machine's speed changes from one second to the next, so the servers take turns this short.
+const TURN: Duration = Duration::from_millis(50);
+
+/// A server under load, and what its rounds measured.
+struct Entrant {
     server: Server,
     family: Vec<Pid>,
-    load: Load,
-    path: &'a str,
-    receiver: Option<&'a Receiver>,
+    receiver: Option<Receiver>,
     micros: Vec<f64>,
     requests: u64,
     received: Received,
 }
 
-impl<'a> Entrant<'a> {
-    fn new(command: &mut Command, load: Load, path: &'a str, receiver: Option<&'a Receiver>) -> Result<Self> {
+impl Entrant {
+    fn new(command: &mut Command, receiver: Option<Receiver>) -> Result<Self> {
         let server = Server::start(command)?;
         let family = server.process.family()?;
-        let (micros, received) = Default::default();
-        let mut entrant = Self { server, family, load, path, receiver, micros, requests: 0, received };
-        // The request that showed the server to be up has a span too.
-        entrant.exported();
-        entrant.round()?;
-        entrant.micros.clear();
-        (entrant.requests, entrant.received) = Default::default();
-        Ok(entrant)
+        Ok(Self { server, family, receiver, micros: Vec::new(), requests: 0, received: Received::default() })
     }
 
-    fn round(&mut self) -> Result<()> {
-        let before = procfs::cpu(&self.family)?;
-        let requests = self.load.second(self.server.address, self.path)?;
-        self.exported();
-        self.micros.push((procfs::cpu(&self.family)? - before).as_secs_f64() * 1e6 / requests as f64);
-        self.requests += requests;
-        Ok(())
-    }
-
-    /// Waits until no more spans come, because exporting them is part of the cost.
-    fn exported(&mut self) {
-        let Some(receiver) = self.receiver else { return };
-        let mut seen = None;
-        while seen.replace(receiver.spans()) != Some(receiver.spans()) {
-            thread::sleep(EXPORT_DELAY * 3 / 2);
-        }
-        let Received { spans, shapes } = receiver.take();
-        self.received = Received { spans: self.received.spans + spans, shapes };
-    }
-
-    fn median(&self) -> f64 {
-        median(&self.micros)
+    /// Stops or continues the server together with its load.
+    fn signal(&self, load: &Process, signal: Signal) -> Result<()> {
+        self.family.iter().try_for_each(|pid| kill(*pid, signal))?;
+        load.signal(signal)
     }
 
     /// The spans that arrived, as a share of those expected.
@@ -77,19 +61,69 @@ impl<'a> Entrant<'a> {
     }
 }
 
-/// Gives each its turn in every round, forward and backward in turn, so that drift favours none.
-fn interleave(mut entrants: Vec<&mut Entrant<'_>>, rounds: usize) -> Result<()> {
-    for _ in 0..rounds {
-        entrants.iter_mut().try_for_each(|entrant| entrant.round())?;
-        entrants.reverse();
+/// Gives each server a second of load in all, while the others are stopped.
+fn round(entrants: &mut [&mut Entrant], load: Load, path: &str) -> Result<()> {
+    let seconds = entrants.len() as u32;
+    let mut loads = Vec::new();
+    for entrant in &*entrants {
+        let before = procfs::cpu(&entrant.family)?;
+        let mut command = load.command(entrant.server.address, path, seconds);
+        loads.push((Process::start(command.stdout(Stdio::piped()))?, before));
+    }
+    let all = || entrants.iter().zip(&loads).map(|(entrant, (process, _))| (entrant, process));
+    let began = Instant::now();
+    // A load generator counts its time from when it has started up.
+    thread::sleep(TURN / 5);
+    all().try_for_each(|(entrant, process)| entrant.signal(process, Signal::SIGSTOP))?;
+    for (entrant, process) in all().cycle().take_while(|_| began.elapsed().as_secs() < seconds.into()) {
+        entrant.signal(process, Signal::SIGCONT)?;
+        thread::sleep(TURN);
+        entrant.signal(process, Signal::SIGSTOP)?;
+    }
+    all().try_for_each(|(entrant, process)| entrant.signal(process, Signal::SIGCONT))?;
+    let answered = |(process, _): &mut (Process, _)| load.answered(&process.wait()?);
+    let requests = loads.iter_mut().map(answered).collect::<Result<Vec<_>>>()?;
+
+    // Exporting the last spans is part of the cost.
+    let spans = || entrants.iter().flat_map(|entrant| &entrant.receiver).map(Receiver::spans).sum::<u64>();
+    let mut seen = 0;
+    while mem::replace(&mut seen, spans()) != seen {
+        thread::sleep(EXPORT_DELAY * 3 / 2);
+    }
+    for ((entrant, (_, before)), requests) in entrants.iter_mut().zip(loads).zip(requests) {
+        entrant.micros.push((procfs::cpu(&entrant.family)? - before).as_secs_f64() * 1e6 / requests as f64);
+        entrant.requests += requests;
+        if let Some(Received { spans, shapes }) = entrant.receiver.as_ref().map(Receiver::take) {
+            entrant.received = Received { spans: entrant.received.spans + spans, shapes };
+        }
     }
     Ok(())
 }
 
+/// Measures `rounds` rounds, after one to warm up.
+fn compete(mut entrants: Vec<&mut Entrant>, load: Load, path: &str, rounds: usize) -> Result<()> {
+    round(&mut entrants, load, path)?;
+    for entrant in &mut entrants {
+        (entrant.micros, entrant.requests, entrant.received) = Default::default();
+    }
+    for _ in 0..rounds {
+        entrants.rotate_left(1);
+        round(&mut entrants, load, path)?;
+    }
+    Ok(())
+}
+
+/// The median over the rounds of what `figure` makes of each round's times.
+fn paired<const N: usize>(entrants: [&Entrant; N], figure: impl Fn([f64; N]) -> f64) -> f64 {
+    let of_round = |round| figure(entrants.map(|entrant| entrant.micros[round]));
+    median(&(0..entrants[0].micros.len()).map(of_round).collect::<Vec<_>>())
+}
+
 fn method(rounds: usize) -> String {
     format!(
-        "Microseconds of server CPU a request, supervisor included: the median of {rounds} interleaved \
-         rounds of a second, ± half the interquartile range."
+        "Microseconds of server CPU a request, supervisor included: the median of {rounds} rounds, ± half \
+         the interquartile range. In a round each server has a second, in turns of {TURN:?}. A ratio is the \
+         median of the rounds' ratios."
     )
 }
 
@@ -98,10 +132,10 @@ pub fn untraced(options: &Options) -> Result<()> {
     table("CPU, telemetry off", &method(rounds), "load | `run` | bare axum | ratio | target");
     for (name, load, most) in [("HTTP/1.1, wrk", Load::Wrk, 1.03), ("HTTP/2, h2load", Load::H2load, 1.10)] {
         if name.contains(&options.only) && installed(load.program()) {
-            let entrant = |stack| Entrant::new(&mut server(stack), load, "/hello", None);
+            let entrant = |stack| Entrant::new(&mut server(stack), None);
             let (mut ours, mut bare) = (entrant(stack::RUN)?, entrant(stack::BARE)?);
-            interleave(vec![&mut ours, &mut bare], rounds)?;
-            let result = ratio(ours.median(), bare.median(), most);
+            compete(vec![&mut ours, &mut bare], load, "/hello", rounds)?;
+            let result = ratio(paired([&ours, &bare], |[ours, bare]| ours / bare), 1.0, most);
             row!("{name} | {} | {} | {result}", spread(&ours.micros), spread(&bare.micros));
         }
     }
@@ -113,7 +147,6 @@ pub fn traced(options: &Options) -> Result<()> {
         return Ok(());
     }
     let rounds = options.rounds.unwrap_or(options.size(5, 1));
-    let receiver = Receiver::start()?;
     table(
         "CPU, traced and exported",
         &format!("{} The ratio is of what each adds to bare axum. HTTP/1.1, wrk.", method(rounds)),
@@ -130,6 +163,7 @@ pub fn traced(options: &Options) -> Result<()> {
             continue;
         }
         let entrant = |stack, change: Option<(&str, &str)>| {
+            let receiver = Receiver::start()?;
             let mut command = receiver.server(stack);
             command
                 .env("OTEL_TRACES_SAMPLER", "parentbased_traceidratio")
@@ -137,28 +171,29 @@ pub fn traced(options: &Options) -> Result<()> {
                 .env("OTEL_BSP_SCHEDULE_DELAY", EXPORT_DELAY.as_millis().to_string())
                 .env("OTEL_BSP_MAX_QUEUE_SIZE", QUEUE)
                 .env("OTEL_METRICS_EXPORTER", "none");
-            Entrant::new(command.envs(change), Load::Wrk, path, Some(&receiver))
+            Entrant::new(command.envs(change), Some(receiver))
         };
         let variant = |wanted: bool, change| wanted.then(|| entrant(stack::TRACED, Some(change))).transpose();
-        let mut bare = Entrant::new(&mut server(stack::BARE), Load::Wrk, path, None)?;
+        let mut bare = Entrant::new(&mut server(stack::BARE), None)?;
         let (mut ours, mut usual) = (entrant(stack::TRACED, None)?, entrant(stack::USUAL, None)?);
         let mut metered = variant(share == 1.0 && spans == 1.0, ("OTEL_METRICS_EXPORTER", "otlp"))?;
         let mut unrecorded = variant(share == 1.0, ("LASTWORDS_RECORDER_SIZE", "0"))?;
         let all = [&mut bare, &mut usual, &mut ours].into_iter().chain(&mut unrecorded).chain(&mut metered);
-        interleave(all.collect(), rounds)?;
+        compete(all.collect(), Load::Wrk, path, rounds)?;
 
         let (our_shapes, their_shapes) = (&ours.received.shapes, &usual.received.shapes);
         ensure!(our_shapes == their_shapes, "we export {our_shapes:?}, and they export {their_shapes:?}");
-        let print = |suffix, ours: &Entrant<'_>| {
+        let print = |suffix, ours: &Entrant| {
             let times = [ours, &usual, &bare].map(|entrant| spread(&entrant.micros)).join(" | ");
             let arrived = [ours, &usual].map(|entrant| entrant.arrived(spans * share)).join(" | ");
-            let result = ratio(ours.median() - bare.median(), usual.median() - bare.median(), most);
+            let added = paired([ours, &usual, &bare], |[ours, usual, bare]| (ours - bare) / (usual - bare));
+            let result = ratio(added, 1.0, most);
             row!("{name}{suffix} | {times} | {arrived} | {result}");
         };
         print("", &ours);
         metered.iter().for_each(|metered| print(", our metrics on", metered));
         recorder.extend(unrecorded.map(|off| {
-            let cost = (ours.median() - off.median()) * 1000.0 / spans;
+            let cost = paired([&ours, &off], |[on, off]| on - off) * 1000.0 / spans;
             format!("{name} | {} | {} | {cost:.0}", spread(&ours.micros), spread(&off.micros))
         }));
     }

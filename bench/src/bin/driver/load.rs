@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use nix::sys::signal::Signal;
 
 use crate::{
-    process::{Process, command, output, until},
+    process::{Process, command, until},
     procfs,
 };
 
@@ -48,10 +48,9 @@ impl Load {
         command
     }
 
-    /// Runs for a second, in which nothing may fail, and gives the number of requests.
-    pub fn second(self, address: SocketAddr, path: &str) -> Result<u64> {
-        let printed = output(&mut self.command(address, path, 1))?;
-        let tally = self.tally(&printed)?;
+    /// The number of requests of a run in which nothing may have failed.
+    pub fn answered(self, printed: &str) -> Result<u64> {
+        let tally = self.tally(printed)?;
         ensure!(tally.answered > 0 && tally.failed == 0, "requests failed:\n{printed}");
         Ok(tally.answered)
     }
