@@ -1,9 +1,11 @@
 //! The clock that deadlines are kept in: nanoseconds since first use, cheap enough to read per request.
 
 use std::{
-    sync::LazyLock,
-    time::{Duration, SystemTime},
+    sync::{LazyLock, OnceLock},
+    time::{Duration, Instant, SystemTime},
 };
+
+use crate::sync;
 
 /// A reading of [`now`], or the distance between two.
 pub(crate) type Nanos = u64;
@@ -13,16 +15,30 @@ pub(crate) const NEVER: Nanos = Nanos::MAX;
 pub(crate) const MILLISECOND: Nanos = 1_000_000;
 pub(crate) const SECOND: Nanos = 1_000 * MILLISECOND;
 
-static CLOCK: LazyLock<(quanta::Clock, u64)> = LazyLock::new(|| {
-    let clock = quanta::Clock::new();
-    let origin = clock.raw();
-    (clock, origin)
-});
+/// The processor's counter, which is read in a third of the system clock's time, and its reading at a
+/// known time. Calibrating it can take 200 ms, which no start-up should wait for.
+static COUNTER: OnceLock<(quanta::Clock, u64, Nanos)> = OnceLock::new();
 
 #[inline]
 pub(crate) fn now() -> Nanos {
-    let (clock, origin) = &*CLOCK;
-    clock.delta_as_nanos(*origin, clock.raw())
+    match COUNTER.get() {
+        Some((counter, origin, at)) => at + counter.delta_as_nanos(*origin, counter.raw()),
+        None => while_calibrating(),
+    }
+}
+
+#[cold]
+fn while_calibrating() -> Nanos {
+    static ORIGIN: LazyLock<Instant> = LazyLock::new(|| {
+        sync::spawn("clock", || {
+            let counter = quanta::Clock::new();
+            // In this order, a pause between the two readings sets the clock ahead and not back.
+            let (origin, at) = (counter.raw(), while_calibrating());
+            let _ = COUNTER.set((counter, origin, at));
+        });
+        Instant::now()
+    });
+    nanos(ORIGIN.elapsed())
 }
 
 pub(crate) fn nanos(duration: Duration) -> Nanos {

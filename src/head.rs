@@ -1,32 +1,42 @@
-//! What the layer reads from a request's head, in one pass and without allocating.
+//! What lastwords reads from a request's head, in one pass and without allocating.
 
-use http::{HeaderValue, Request};
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header};
 
 use crate::{
     budget::headers,
-    clock::{self, NEVER, Nanos},
+    clock::{self, Nanos},
     note::method_index,
-    recorder::card::Facts,
-    state::live::Live,
 };
 
 #[derive(Debug)]
-pub(super) struct Scan<'a> {
-    pub(super) facts: Facts<'a>,
+#[cfg_attr(not(feature = "otel"), allow(dead_code))]
+pub(crate) struct Head<'a> {
+    pub(crate) method: &'a Method,
+    pub(crate) uri: &'a Uri,
+    pub(crate) version: http::Version,
+    pub(crate) headers: &'a HeaderMap,
+    /// Empty where the layer cannot see one.
+    pub(crate) route: &'a str,
+    pub(crate) known: &'a Known<'a>,
+}
+
+/// The headers that are of use.
+#[derive(Debug, Default)]
+#[cfg_attr(not(feature = "otel"), allow(dead_code))]
+pub(crate) struct Known<'a> {
+    pub(crate) grpc: bool,
+    pub(crate) host: Option<&'a HeaderValue>,
+    pub(crate) user_agent: Option<&'a HeaderValue>,
+    pub(crate) traceparent: Option<&'a HeaderValue>,
+    pub(crate) tracestate: Option<&'a HeaderValue>,
+    pub(crate) baggage: Option<&'a HeaderValue>,
+    request_id: Option<&'a HeaderValue>,
     grpc_timeout: Option<&'a HeaderValue>,
     request_start: Option<&'a HeaderValue>,
 }
 
-/// What a request's headers say about its time.
-#[derive(Debug)]
-pub(super) struct Claims {
-    pub(super) wait: Option<Nanos>,
-    /// The most that it may be granted; `None` if it has expired.
-    pub(super) ceiling: Option<Nanos>,
-}
-
 #[inline]
-pub(super) fn route<B>(_request: &Request<B>) -> &str {
+pub(crate) fn route<B>(_request: &Request<B>) -> &str {
     #[cfg(feature = "axum")]
     if let Some(route) = _request.extensions().get::<axum::extract::MatchedPath>() {
         return route.as_str();
@@ -34,42 +44,74 @@ pub(super) fn route<B>(_request: &Request<B>) -> &str {
     ""
 }
 
-impl<'a> Scan<'a> {
-    #[inline]
-    pub(super) fn of<B>(request: &'a Request<B>) -> Self {
-        let (method, path) = (method_index(request.method()), request.uri().path());
-        let facts = Facts { method, path, route: route(request), ..Facts::default() };
-        let mut scan = Self { facts, grpc_timeout: None, request_start: None };
-        if !request.headers().is_empty() {
-            scan.read(request.headers());
+impl<'a> Head<'a> {
+    #[inline(always)]
+    pub(crate) fn of<B>(request: &'a Request<B>, known: &'a mut Known<'a>) -> Self {
+        let headers = request.headers();
+        if !headers.is_empty() {
+            known.read(headers);
         }
-        scan
+        let (method, uri, version) = (request.method(), request.uri(), request.version());
+        Self { method, uri, version, headers, route: route(request), known }
     }
 
-    /// Walking the few headers of a request costs less than hashing five names.
-    fn read(&mut self, headers: &'a http::HeaderMap) {
+    /// The method's place in [`METHODS`](crate::note::METHODS).
+    #[inline]
+    pub(crate) fn method_index(&self) -> usize {
+        method_index(self.method)
+    }
+
+    /// Empty if it has none.
+    #[inline]
+    pub(crate) fn request_id(&self) -> &'a [u8] {
+        self.known.request_id.map_or(&[], HeaderValue::as_bytes)
+    }
+
+    /// How long a proxy says that it has queued.
+    #[inline]
+    pub(crate) fn queued(&self) -> Option<Nanos> {
+        headers::queued(self.known.request_start?.as_bytes(), clock::unix_now())
+    }
+
+    /// How long a gRPC client says that it waits.
+    #[inline]
+    pub(crate) fn grpc_timeout(&self) -> Option<Nanos> {
+        headers::grpc_timeout(self.known.grpc_timeout.filter(|_| self.known.grpc)?.as_bytes())
+    }
+}
+
+impl<'a> Known<'a> {
+    /// Walking the few headers of a request costs less than hashing these names. Comparing them as
+    /// names costs less than as text, which a standard one has to look up.
+    fn read(&mut self, headers: &'a HeaderMap) {
+        const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+        const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
+        const BAGGAGE: HeaderName = HeaderName::from_static("baggage");
+        const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+        const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+        const REQUEST_START: HeaderName = HeaderName::from_static("x-request-start");
+
         for (name, value) in headers {
-            match name.as_str() {
-                "content-type" => self.facts.grpc = is_grpc(value.as_bytes()),
-                "traceparent" => self.facts.traceparent = value.as_bytes(),
-                "x-request-id" => self.facts.id = value.as_bytes(),
-                "grpc-timeout" => self.grpc_timeout = Some(value),
-                "x-request-start" => self.request_start = self.request_start.or(Some(value)),
-                _ => {}
+            if name == header::HOST {
+                self.host.get_or_insert(value);
+            } else if name == header::USER_AGENT {
+                self.user_agent.get_or_insert(value);
+            } else if name == header::CONTENT_TYPE {
+                self.grpc = is_grpc(value.as_bytes());
+            } else if name == TRACEPARENT {
+                self.traceparent.get_or_insert(value);
+            } else if name == TRACESTATE {
+                self.tracestate.get_or_insert(value);
+            } else if name == BAGGAGE {
+                self.baggage.get_or_insert(value);
+            } else if name == REQUEST_ID {
+                self.request_id = Some(value);
+            } else if name == GRPC_TIMEOUT {
+                self.grpc_timeout = Some(value);
+            } else if name == REQUEST_START {
+                self.request_start.get_or_insert(value);
             }
         }
-    }
-
-    #[inline]
-    pub(super) fn claims(&self, live: &Live, has_body: bool) -> Claims {
-        let stamp = self.request_start.filter(|_| live.wait_timeout.get() != NEVER);
-        let wait = stamp.and_then(|stamp| headers::queued(stamp.as_bytes(), clock::unix_now()));
-        let asked = self
-            .grpc_timeout
-            .filter(|_| self.facts.grpc)
-            .and_then(|value| headers::grpc_timeout(value.as_bytes()));
-        let left = wait.map_or(Some(NEVER), |wait| live.after_waiting(wait, has_body));
-        Claims { wait, ceiling: left.map(|left| left.min(asked.unwrap_or(NEVER))) }
     }
 }
 

@@ -31,6 +31,7 @@ mod budget;
 mod clock;
 mod config;
 mod error;
+mod head;
 mod log;
 mod note;
 mod pool;

@@ -21,14 +21,16 @@ impl<T> Mutex<T> {
     }
 }
 
+/// For what each request locks several times, for nanoseconds, and another thread rarely wants too.
+/// It is released by a plain store, which halves the atomic operations.
+pub(crate) type Brief<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+
 /// What the table of requests is made of. The model check puts loom's types in their place.
 #[cfg(not(all(test, lastwords_loom)))]
 pub(crate) mod checked {
     pub(crate) use std::sync::atomic::{AtomicBool, AtomicU64};
 
-    // A slot is locked several times a request, for nanoseconds, and the watchdog rarely wants it too.
-    // This lock is released by a plain store, which halves the atomic operations.
-    pub(crate) type Mutex<T> = spin::mutex::SpinMutex<T, spin::Yield>;
+    pub(crate) type Mutex<T> = super::Brief<T>;
     pub(crate) type MutexGuard<'a, T> = spin::mutex::SpinMutexGuard<'a, T, spin::Yield>;
 }
 

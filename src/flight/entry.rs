@@ -42,7 +42,6 @@ pub(crate) enum Errand {
 
 pub(crate) struct Entry {
     pub(crate) stage: Stage,
-    pub(crate) generation: u64,
     /// When the watchdog is to look next.
     pub(crate) due: Nanos,
     /// When the stage was last changed by a deadline.
@@ -50,7 +49,8 @@ pub(crate) struct Entry {
     pub(crate) budget: Budget,
     pub(crate) own_budget: bool,
     wait: Nanos,
-    slow_at: Nanos,
+    /// `slow_after` has passed.
+    was_slow: bool,
     /// `slow_after` has passed, and the stack has not been taken yet.
     pub(crate) slow: bool,
     /// Half its time has passed, so a note may be needed soon.
@@ -78,13 +78,12 @@ impl Entry {
     pub(super) fn new(card: Card) -> Self {
         Self {
             stage: Stage::Free,
-            generation: 0,
             due: NEVER,
             since: 0,
             budget: Budget::new(0, NEVER, NEVER),
             own_budget: false,
             wait: NEVER,
-            slow_at: NEVER,
+            was_slow: false,
             slow: false,
             halfway: false,
             cut: false,
@@ -120,15 +119,13 @@ impl Entry {
 
     #[inline(always)]
     pub(super) fn start(&mut self, start: Start<'_>) {
-        let Start { worker, budget, own_budget, wait, facts, .. } = start;
-        self.card.write(budget.started, facts);
+        let Start { worker, budget, own_budget, wait, head, .. } = start;
+        self.card.write(budget.started, head, self.trace.as_deref().map(Trace::ids));
         self.stage = Stage::Flying;
-        self.generation += 1;
         (self.budget, self.own_budget) = (budget, own_budget);
         self.wait = wait.unwrap_or(NEVER);
-        self.slow_at = budget.started.saturating_add(worker.live.slow_after.get());
-        (self.slow, self.halfway, self.cut, self.held) = (false, false, false, true);
-        self.replan();
+        (self.slow, self.was_slow, self.halfway, self.cut, self.held) = (false, false, false, false, true);
+        self.due = self.next_due(worker);
     }
 
     /// Takes what an inner layer or the handler asks for, while the request is open.
@@ -204,14 +201,17 @@ impl Entry {
     #[inline]
     pub(super) fn replan(&mut self) {
         if self.stage == Stage::Flying {
-            self.due = self.deadline().min(self.slow_at).min(self.halfway_at());
+            self.due = if self.cut { 0 } else { self.next_due(self.worker()) };
         }
     }
 
+    /// The next of its times: halfway, slow, the deadline.
     #[inline]
-    fn halfway_at(&self) -> Nanos {
+    fn next_due(&self, worker: &WorkerState) -> Nanos {
         let allowed = self.budget.allowed();
-        if self.halfway || allowed == NEVER { NEVER } else { self.budget.started.saturating_add(allowed / 2) }
+        let budget = if self.halfway || allowed == NEVER { allowed } else { allowed / 2 };
+        let slow = if self.was_slow { NEVER } else { worker.live.slow_after.get() };
+        self.budget.started.saturating_add(budget.min(slow))
     }
 
     /// Acts on the times that have passed by `now`, and returns the waker if the task has an errand.
@@ -219,12 +219,13 @@ impl Entry {
         if self.stage != Stage::Flying {
             return None;
         }
-        self.halfway |= now >= self.halfway_at();
+        let age = now.saturating_sub(self.budget.started);
+        self.halfway |= age >= self.budget.allowed() / 2;
         if now >= self.deadline() {
             (self.stage, self.since) = (Stage::Due, now);
-        } else if now >= self.slow_at {
+        } else if !self.was_slow && age >= self.worker().live.slow_after.get() {
             // A route is exempt because it is slow by design.
-            (self.slow, self.slow_at) = (!self.is_exempt(), NEVER);
+            (self.slow, self.was_slow) = (!self.is_exempt(), true);
         }
         self.replan();
         if self.has_errand() { self.waker.take() } else { None }

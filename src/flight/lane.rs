@@ -5,7 +5,7 @@ use std::{
     sync::atomic::{AtomicBool, AtomicU64, Ordering},
 };
 
-use super::{Ticket, table};
+use super::table::{self, Slot};
 use crate::{sync::Mutex, sys::snapshot::ThreadId};
 
 /// Written by its own thread alone. Relaxed throughout: the watchdog takes what it reads as a hint,
@@ -50,7 +50,7 @@ impl Drop for Lease {
 }
 
 thread_local! {
-    static CURRENT: Cell<Option<Ticket>> = const { Cell::new(None) };
+    static CURRENT: Cell<Option<&'static Slot>> = const { Cell::new(None) };
     // Apart from the lease, because a thread-local without a destructor is cheaper to read.
     static LANE: Cell<Option<&'static Lane>> = const { Cell::new(None) };
     static LEASE: Lease = const { Lease(Cell::new(None)) };
@@ -77,38 +77,38 @@ fn lease() -> &'static Lane {
 }
 
 #[inline]
-pub(super) fn current() -> Option<Ticket> {
+pub(super) fn current() -> Option<&'static Slot> {
     CURRENT.get()
 }
 
 /// Marks this thread as running a request, until it is dropped.
 pub(super) struct Running {
     lane: &'static Lane,
-    ticket: Ticket,
+    slot: &'static Slot,
     /// Set when one request's code drops another's future.
-    outer: Option<Ticket>,
+    outer: Option<&'static Slot>,
 }
 
 #[inline]
-pub(super) fn enter(ticket: Ticket) -> Running {
+pub(super) fn enter(slot: &'static Slot) -> Running {
     let lane = LANE.get().unwrap_or_else(lease);
-    let outer = CURRENT.replace(Some(ticket));
+    let outer = CURRENT.replace(Some(slot));
     if outer.is_none() {
         lane.step();
     }
-    ticket.slot.running.store(lane.number, Ordering::Relaxed);
+    slot.running.store(lane.number, Ordering::Relaxed);
     // The watchdog looks once more after it clears this, which covers a stale `true`.
     if !WATCHED.load(Ordering::Relaxed) {
         WATCHED.store(true, Ordering::Relaxed);
         table::wake_watchdog();
     }
-    Running { lane, ticket, outer }
+    Running { lane, slot, outer }
 }
 
 impl Drop for Running {
     #[inline]
     fn drop(&mut self) {
-        self.ticket.slot.running.store(0, Ordering::Relaxed);
+        self.slot.running.store(0, Ordering::Relaxed);
         if self.outer.is_none() {
             self.lane.step();
         }

@@ -11,7 +11,7 @@ mod ticket;
 
 use std::{
     panic::{self, AssertUnwindSafe},
-    sync::Arc,
+    sync::{Arc, atomic::Ordering},
     task::Waker,
     thread,
     time::Duration,
@@ -29,8 +29,8 @@ use self::{
 use crate::{
     budget::Budget,
     clock::Nanos,
+    head::Head,
     note::Cause,
-    recorder::card::Facts,
     state::{
         WorkerState,
         events::{RequestEvent, RequestState},
@@ -59,13 +59,13 @@ pub(crate) struct Start<'a> {
     /// The budget is the layer's own, and not the worker's `service_timeout`.
     pub(crate) own_budget: bool,
     pub(crate) wait: Option<Nanos>,
-    pub(crate) facts: &'a Facts<'a>,
+    pub(crate) head: &'a Head<'a>,
     pub(crate) response: Option<&'a Arc<Response<Bytes>>>,
 }
 
 /// The future's hold on a slot.
 #[derive(Debug)]
-pub(crate) struct Flight(Ticket);
+pub(crate) struct Flight(&'static Slot);
 
 impl Flight {
     #[inline(always)]
@@ -90,20 +90,16 @@ impl Flight {
             entry.trace = trace.cloned();
         }
         entry.start(start);
-        let (ticket, due) = (Ticket { slot, generation: entry.generation }, entry.due);
+        slot.generation.store(slot.generation.load(Ordering::Relaxed) + 1, Ordering::Relaxed);
+        let due = entry.due;
         drop(entry);
-        ticket.schedule(due, start.worker);
-        Self(ticket)
+        Ticket::of(slot).schedule(due, start.worker);
+        Self(slot)
     }
 
     #[inline]
     pub(crate) fn ticket(&self) -> Ticket {
-        self.0
-    }
-
-    #[inline]
-    fn slot(&self) -> &'static Slot {
-        self.0.slot
+        Ticket::of(self.0)
     }
 
     /// Runs the service's code as this request's, where the watchdog can see which thread has it.
@@ -111,27 +107,27 @@ impl Flight {
     pub(crate) fn run<T>(&self, trace: Option<&dyn Trace>, work: impl FnOnce() -> T) -> thread::Result<T> {
         let _running = lane::enter(self.0);
         // Unwind safety: after a panic the service's future is only dropped.
-        panic::catch_unwind(AssertUnwindSafe(|| match trace {
-            None => work(),
-            Some(trace) => in_scope(trace, work),
+        panic::catch_unwind(AssertUnwindSafe(|| {
+            let _scope = trace.map(Scope::enter);
+            work()
         }))
     }
 
     /// What the watchdog wants of the next poll, if anything.
     #[inline]
     pub(crate) fn errand(&self) -> Option<Errand> {
-        self.slot().is_alerted().then(|| self.slot().with(Entry::begin_errand)).flatten()
+        self.0.is_alerted().then(|| self.0.with(Entry::begin_errand)).flatten()
     }
 
     /// Leaves the waker for the watchdog. False if there is an errand already.
     #[inline]
     pub(crate) fn park(&self, waker: &Waker) -> bool {
-        let mut entry = self.slot().entry.lock();
+        let mut entry = self.0.entry.lock();
         // tonic's server keeps `grpc-timeout` too, and answers CANCELLED if this poll leaves the
         // request to the watchdog.
         if entry.card.is_grpc() && entry.worker().now() >= entry.deadline() {
             drop(entry);
-            self.slot().with(|entry| entry.ring(entry.worker().now()));
+            self.0.with(|entry| entry.ring(entry.worker().now()));
             return false;
         }
         match &mut entry.waker {
@@ -145,7 +141,7 @@ impl Flight {
     /// it has been failed first, or if its end has still to be recorded: `landing` tells which.
     #[inline]
     pub(crate) fn land(self) -> Option<Self> {
-        let slot = self.slot();
+        let slot = self.0;
         let mut entry = slot.entry.lock();
         if entry.verdict().is_some() {
             return Some(self);
@@ -161,8 +157,9 @@ impl Flight {
     }
 
     /// `None` unless the request has landed.
+    #[inline]
     pub(crate) fn landing(&self) -> Option<Landing> {
-        let entry = self.slot().entry.lock();
+        let entry = self.0.entry.lock();
         let observed = entry.worker().events.get().is_some();
         (entry.stage == Stage::Landed).then(|| Landing {
             elapsed: entry.elapsed(),
@@ -173,24 +170,24 @@ impl Flight {
 
     /// Opens a case, unless the request has been failed first. Every cause but slowness ends it.
     pub(crate) fn open_case(&self, cause: Cause) -> Option<Case> {
-        let slot = self.slot();
+        let slot = self.0;
         slot.with(|entry| entry.verdict().is_none().then(|| Case::open(slot, entry, cause)))
     }
 
     /// Goes on after a last poll in which the handler extended its budget.
     pub(crate) fn resume_if_extended(&self) -> bool {
-        self.0.change(Entry::resume_if_extended).unwrap_or(false)
+        self.ticket().change(Entry::resume_if_extended).unwrap_or(false)
     }
 
     /// The response for a request that has been failed.
     pub(crate) fn reply(&self) -> Option<Response<Bytes>> {
-        let (verdict, custom) = self.slot().with(|entry| (entry.verdict(), entry.response.clone()));
+        let (verdict, custom) = self.0.with(|entry| (entry.verdict(), entry.response.clone()));
         Some(verdict?.response(custom.as_deref()))
     }
 
     /// Tells observers of a step that makes no note.
     pub(crate) fn announce(&self, state: RequestState, service: Duration) {
-        let Some((events, event)) = self.slot().with(|entry| {
+        let Some((events, event)) = self.0.with(|entry| {
             let events = entry.worker().events.get().filter(|events| events.receiver_count() > 0)?.clone();
             let request = entry.card.request()?;
             let (wait, budget) = (entry.wait(), entry.allowed());
@@ -202,18 +199,28 @@ impl Flight {
     }
 }
 
-#[inline(never)]
-fn in_scope<T>(trace: &dyn Trace, work: impl FnOnce() -> T) -> T {
-    let (mut work, mut result) = (Some(work), None);
-    trace.scope(&mut || result = work.take().map(|work| work()));
-    result.expect("a scope runs its work")
+struct Scope<'a>(&'a dyn Trace);
+
+impl<'a> Scope<'a> {
+    #[inline]
+    fn enter(trace: &'a dyn Trace) -> Self {
+        trace.enter();
+        Self(trace)
+    }
+}
+
+impl Drop for Scope<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.exit();
+    }
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
-        let mut entry = self.slot().entry.lock();
+        let mut entry = self.0.entry.lock();
         entry.held = false;
-        table::release(self.slot(), entry);
+        table::release(self.0, entry);
     }
 }
 

@@ -33,6 +33,8 @@ pub(crate) struct Slot {
     /// The number of the lane that is running this request, or 0.
     pub(super) running: &'static AtomicU64,
     pub(super) chunk: &'static Chunk,
+    /// Counts its requests. Relaxed: written under the lock, and read under it or by the slot's holder.
+    pub(super) generation: AtomicU64,
 }
 
 impl Slot {
@@ -114,6 +116,7 @@ fn add_chunk(cards: impl Iterator<Item = (&'static AtomicU64, card::Card)>) -> &
         alerted: checked::AtomicBool::new(false),
         running,
         chunk,
+        generation: AtomicU64::new(0),
     };
     let slots = *chunk.slots.get_or_init(|| Box::leak(cards.map(slot).collect()));
     CHUNKS.lock().push(chunk);
@@ -144,22 +147,21 @@ pub(super) fn release(slot: &'static Slot, mut entry: checked::MutexGuard<'_, En
     entry.card.clear();
     entry.stage = Stage::Free;
     slot.alerted.store(false, Ordering::Relaxed);
-    // Dropping these may run any code, so not under the lock.
-    let (waker, answerer, trace) = (entry.waker.take(), entry.answerer.take(), entry.trace.take());
-    drop(entry);
-    // One by one and by cases, which keeps them in registers.
-    if let Some(waker) = waker {
-        drop(waker);
-    }
-    if let Some(answerer) = answerer {
-        drop(answerer);
-    }
-    if let Some(trace) = trace {
-        drop(trace);
+    if entry.waker.is_some() || entry.answerer.is_some() || entry.trace.is_some() {
+        let_go(entry);
+    } else {
+        drop(entry);
     }
     if CACHE.try_with(|cache| cache.borrow_mut().give(slot)).is_err() {
         IDLE.give(slot);
     }
+}
+
+/// Dropping what a request referred to may run any code, so that is not done under the lock.
+#[inline(never)]
+fn let_go(mut entry: checked::MutexGuard<'_, Entry>) {
+    let _referred = (entry.waker.take(), entry.answerer.take(), entry.trace.take());
+    drop(entry);
 }
 
 /// Calls `visit` for each slot that may be due, and returns when the next one is, or `latest`.

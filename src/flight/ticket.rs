@@ -1,6 +1,9 @@
 //! A reference to a request that may outlive it.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use super::{
     entry::{Entry, Stage},
@@ -14,20 +17,27 @@ use crate::{
 /// Does nothing once its request is over, even if the slot has a new one.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Ticket {
-    pub(super) slot: &'static Slot,
-    pub(super) generation: u64,
+    slot: &'static Slot,
+    generation: u64,
 }
 
 impl Ticket {
+    /// For a slot that cannot be freed meanwhile.
+    #[inline]
+    pub(super) fn of(slot: &'static Slot) -> Self {
+        Self { slot, generation: slot.generation.load(Ordering::Relaxed) }
+    }
+
     /// The request whose code this thread is running.
     #[inline]
     pub(crate) fn current() -> Option<Self> {
-        super::lane::current()
+        super::lane::current().map(Self::of)
     }
 
     pub(crate) fn with<T>(self, access: impl FnOnce(&mut Entry) -> T) -> Option<T> {
         self.slot.with(|entry| {
-            (entry.generation == self.generation && entry.stage != Stage::Free).then(|| access(entry))
+            (Self::of(self.slot).generation == self.generation && entry.stage != Stage::Free)
+                .then(|| access(entry))
         })
     }
 
@@ -40,6 +50,11 @@ impl Ticket {
         })?;
         self.schedule(due, &worker);
         Some(result)
+    }
+
+    /// Says whether the request waits for its body.
+    pub(crate) fn set_waiting(self, waiting: bool) {
+        self.with(|entry| entry.budget.set_waiting(waiting, entry.worker().now()));
     }
 
     /// Has the request looked at by `due`.

@@ -1,17 +1,20 @@
 //! A server span's name and attributes, as the HTTP and RPC semantic conventions have them.
 
-use std::{borrow::Cow, cell::RefCell, collections::HashMap, sync::OnceLock};
+use std::{borrow::Cow, cell::RefCell, sync::OnceLock};
 
-use http::{Version, header, uri::Authority};
+use arrayvec::ArrayVec;
+use http::{Version, uri::Authority};
 use opentelemetry::{
-    KeyValue,
+    InstrumentationScope, KeyValue,
     trace::{Span, Status},
 };
 use opentelemetry_semantic_conventions::attribute as key;
+use rustc_hash::FxHashMap;
 
 use crate::{
+    head::Head,
     note::METHODS,
-    state::sink::{Head, Outcome},
+    state::sink::{Outcome, Peer},
     sync::Mutex,
 };
 
@@ -43,6 +46,10 @@ const GRPC_CODES: [&str; 17] = [
     "UNAUTHENTICATED",
 ];
 
+pub(super) fn scope() -> InstrumentationScope {
+    InstrumentationScope::builder("lastwords").with_version(env!("CARGO_PKG_VERSION")).build()
+}
+
 pub(super) fn grpc_code(code: u8) -> &'static str {
     GRPC_CODES.get(usize::from(code)).copied().unwrap_or("UNKNOWN")
 }
@@ -56,7 +63,7 @@ pub(super) struct Route {
 
 impl Route {
     pub(super) fn of(text: &str) -> Option<&'static Self> {
-        type Routes = HashMap<&'static str, &'static Route>;
+        type Routes = FxHashMap<&'static str, &'static Route>;
         static ALL: Mutex<Option<Routes>> = Mutex::new(None);
         thread_local!(static SEEN: RefCell<Routes> = RefCell::default());
 
@@ -114,13 +121,15 @@ impl Identity<'_> {
         } else {
             attributes.push(KeyValue::new(key::HTTP_REQUEST_METHOD, METHODS[self.method]));
             attributes.push(KeyValue::new(key::URL_PATH, cut(self.path, LONGEST_PATH)));
-            attributes.extend(self.route.map(|route| KeyValue::new(key::HTTP_ROUTE, route.text)));
+            if let Some(route) = self.route {
+                attributes.push(KeyValue::new(key::HTTP_ROUTE, route.text));
+            }
         }
     }
 }
 
-pub(super) fn scheme(head: &Head<'_>) -> &'static str {
-    if head.peer.is_some_and(|peer| peer.secure) || head.uri.scheme_str() == Some("https") {
+pub(super) fn scheme(head: &Head<'_>, peer: Option<&Peer>) -> &'static str {
+    if peer.is_some_and(|peer| peer.secure) || head.uri.scheme_str() == Some("https") {
         "https"
     } else {
         "http"
@@ -128,16 +137,18 @@ pub(super) fn scheme(head: &Head<'_>) -> &'static str {
 }
 
 /// The attributes that only a sampled span needs.
-pub(super) fn add_details(head: &Head<'_>, attributes: &mut Vec<KeyValue>) {
+pub(super) type Details = ArrayVec<KeyValue, 8>;
+
+pub(super) fn add_details(head: &Head<'_>, peer: Option<&Peer>, attributes: &mut Details) {
     let text = |bytes: &[u8]| {
-        let bytes = bytes[..bytes.len().min(LONGEST_HEADER)].to_vec();
-        String::from_utf8(bytes)
-            .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned())
+        let bytes = &bytes[..bytes.len().min(LONGEST_HEADER)];
+        // The lossy conversion alone is slow on text that is valid.
+        str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes).into_owned(), str::to_owned)
     };
-    if !head.facts.grpc {
-        attributes.push(KeyValue::new(key::URL_SCHEME, scheme(head)));
+    if !head.known.grpc {
+        attributes.push(KeyValue::new(key::URL_SCHEME, scheme(head, peer)));
     }
-    if METHODS[head.facts.method] == OTHER {
+    if METHODS[head.method_index()] == OTHER {
         attributes
             .push(KeyValue::new(key::HTTP_REQUEST_METHOD_ORIGINAL, text(head.method.as_str().as_bytes())));
     }
@@ -148,28 +159,33 @@ pub(super) fn add_details(head: &Head<'_>, attributes: &mut Vec<KeyValue>) {
         _ => "1.1",
     };
     attributes.push(KeyValue::new(key::NETWORK_PROTOCOL_VERSION, version));
-    let host =
-        head.uri.authority().map(Authority::as_str).or_else(|| head.headers.get(header::HOST)?.to_str().ok());
-    // What stands before an `@` is a credential.
-    if let Some(host) = host.and_then(|host| host.rsplit(['@']).next()) {
-        let (name, port) =
-            host.rsplit_once([':']).and_then(|(name, port)| Some((name, port.parse::<u16>().ok()?))).unzip();
-        attributes.push(KeyValue::new(
-            key::SERVER_ADDRESS,
-            cut(name.unwrap_or(host).trim_matches(['[', ']']), LONGEST_HEADER),
-        ));
-        attributes.extend(port.map(|port| KeyValue::new(key::SERVER_PORT, i64::from(port))));
+    let host = head.uri.authority().map(Authority::as_str).or_else(|| head.known.host?.to_str().ok());
+    if let Some((name, port)) = host.map(split_host) {
+        attributes.push(KeyValue::new(key::SERVER_ADDRESS, cut(name, LONGEST_HEADER)));
+        if let Some(port) = port {
+            attributes.push(KeyValue::new(key::SERVER_PORT, i64::from(port)));
+        }
     }
-    if let Some((peer, client)) = head.peer.and_then(|peer| Some((peer, peer.address?))) {
+    if let Some((peer, client)) = peer.and_then(|peer| Some((peer, peer.address?))) {
         let host = peer.host.get_or_init(|| client.ip().to_canonical().to_string().into());
         attributes.push(KeyValue::new(key::CLIENT_ADDRESS, host.clone()));
     }
-    if let Some(agent) = head.headers.get(header::USER_AGENT) {
+    if let Some(agent) = head.known.user_agent {
         attributes.push(KeyValue::new(key::USER_AGENT_ORIGINAL, text(agent.as_bytes())));
     }
-    if !head.facts.id.is_empty() {
-        attributes.push(KeyValue::new(REQUEST_ID, text(head.facts.id)));
+    if !head.request_id().is_empty() {
+        attributes.push(KeyValue::new(REQUEST_ID, text(head.request_id())));
     }
+}
+
+/// The name and the port.
+fn split_host(host: &str) -> (&str, Option<u16>) {
+    // What stands before an `@` is a credential.
+    let host = host.bytes().rposition(|byte| byte == b'@').map_or(host, |at| &host[at + 1..]);
+    let colon = host.bytes().rposition(|byte| byte == b':');
+    let (name, port) = colon.and_then(|at| Some((&host[..at], host[at + 1..].parse::<u16>().ok()?))).unzip();
+    let name = name.unwrap_or(host);
+    (name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name), port)
 }
 
 pub(super) const REQUEST_ID: &str = "lastwords.request.id";

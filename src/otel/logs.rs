@@ -6,7 +6,7 @@ mod tests;
 use std::time::{Duration, SystemTime};
 
 use opentelemetry::{
-    Context, InstrumentationScope, SpanId, TraceId,
+    Context, SpanId, TraceId,
     logs::{LogRecord, Logger, LoggerProvider, Severity},
 };
 use opentelemetry_appender_tracing::layer::OpenTelemetryTracingBridge;
@@ -55,8 +55,8 @@ impl Logs {
             .with_resource(resource.clone())
             .with_log_processor(processor.with_batch_config(config).build())
             .build();
-        let scope = InstrumentationScope::builder("lastwords").with_version(env!("CARGO_PKG_VERSION"));
-        Ok(Some(Self { logger: provider.logger_with_scope(scope.build()), provider }))
+        let scope = super::conventions::scope();
+        Ok(Some(Self { logger: provider.logger_with_scope(scope), provider }))
     }
 
     /// Queues a record of our own, without blocking.

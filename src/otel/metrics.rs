@@ -7,7 +7,7 @@ use std::{sync::LazyLock, time::Duration};
 
 use http::StatusCode;
 use opentelemetry::{
-    InstrumentationScope, KeyValue,
+    KeyValue,
     metrics::{Counter, Histogram, Meter, MeterProvider},
 };
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
@@ -24,6 +24,7 @@ use opentelemetry_semantic_conventions::{
 };
 
 use super::{
+    conventions,
     env::{Var, Vars},
     otlp::{BlockingSender, Endpoint, Signal},
 };
@@ -86,8 +87,7 @@ impl Metrics {
 
     /// Records to a provider of the user's own.
     pub(crate) fn new(provider: SdkMeterProvider) -> Self {
-        let scope = InstrumentationScope::builder("lastwords").with_version(env!("CARGO_PKG_VERSION"));
-        let meter = provider.meter_with_scope(scope.build());
+        let meter = provider.meter_with_scope(conventions::scope());
         Self {
             duration: meter
                 .f64_histogram(HTTP_SERVER_REQUEST_DURATION)

@@ -9,10 +9,7 @@ use opentelemetry::{
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 use opentelemetry_semantic_conventions::attribute as key;
 
-use super::{
-    conventions::{self, Identity, Route},
-    trace,
-};
+use super::conventions::{self, Identity, Route};
 use crate::note::{Cause, METHODS, Note};
 
 /// Other instrumentation puts a query in these.
@@ -88,7 +85,7 @@ fn blank(note: &Note, identity: Option<Identity<'_>>) -> SpanData {
         events: Default::default(),
         links: Default::default(),
         status: Status::Unset,
-        instrumentation_scope: trace::scope(),
+        instrumentation_scope: conventions::scope(),
     }
 }
 

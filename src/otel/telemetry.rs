@@ -25,10 +25,11 @@ use super::{
 use crate::{
     Error, Worker,
     flight::table,
+    head::Head,
     log,
     note::{METHODS, Note},
     stack,
-    state::sink::{Delivery, Head, Sink, Trace, UNATTACHED},
+    state::sink::{Delivery, Peer, Sink, Trace, UNATTACHED},
     sync::{Detached, Mutex},
 };
 
@@ -204,8 +205,8 @@ impl Inner {
 }
 
 impl Sink for Inner {
-    fn start(&self, head: &Head<'_>) -> Arc<dyn Trace> {
-        trace::start(self.tracing(), head)
+    fn start(&self, head: &Head<'_>, peer: Option<&Peer>) -> Arc<dyn Trace> {
+        trace::start(self.tracing(), head, peer)
     }
 
     fn note(&self, note: &Note) {

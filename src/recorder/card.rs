@@ -5,8 +5,9 @@ use std::sync::atomic::AtomicU64;
 use super::{Holds, PAGE_WORDS, WORD};
 use crate::{
     clock::Nanos,
+    head::Head,
     note::{Cause, METHODS, RequestInfo, TraceIds},
-    sys::memory::{self, Block},
+    sys::memory::{self, FixedBlock},
 };
 
 /// A word that says which thread runs the request, then the block.
@@ -32,102 +33,96 @@ const TRACED: u8 = 4;
 /// The ids are the hex digits of a trace id, as a `traceparent` header had them.
 const QUOTED: u8 = 8;
 
-/// What goes on a card.
-#[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Facts<'a> {
-    /// A place in [`METHODS`].
-    pub(crate) method: usize,
-    pub(crate) grpc: bool,
-    pub(crate) id: &'a [u8],
-    pub(crate) path: &'a str,
-    pub(crate) route: &'a str,
-    pub(crate) traceparent: &'a [u8],
-    pub(crate) ids: Option<TraceIds>,
-}
-
 #[derive(Debug)]
-pub(crate) struct Card {
-    block: Block,
-    head: [u8; 8],
-}
+pub(crate) struct Card(FixedBlock<{ CARD_WORDS - 1 }>);
 
 /// A page of new cards, each with its word for the running thread; shared while the recorder has room.
 pub(crate) fn new_page() -> impl Iterator<Item = (&'static AtomicU64, Card)> {
     let page = super::page(Holds::Cards).unwrap_or_else(|| vec![0; PAGE_WORDS - 1].leak());
     // From the end, which puts cards on cache lines of their own.
-    page.rchunks_exact_mut(CARD_WORDS).filter_map(|words| {
-        let (running, rest) = words.split_first_mut()?;
-        Some((memory::share(running), Card { block: Block::over(rest), head: [0; 8] }))
-    })
+    let (_, cards) = page.as_rchunks_mut::<CARD_WORDS>();
+    cards.iter_mut().rev().map(|[running, rest @ ..]| (memory::share(running), Card(FixedBlock::over(rest))))
+}
+
+/// Copies as much of `text` as fits, and returns how much that was.
+#[inline(always)]
+fn put(text: &[u8], room: &mut [u8]) -> usize {
+    let len = text.len().min(room.len());
+    if len > 0 {
+        room[..len].copy_from_slice(&text[..len]);
+    }
+    len
 }
 
 impl Card {
-    #[inline]
-    pub(crate) fn write(&mut self, started: Nanos, facts: &Facts<'_>) {
-        let body = &mut self.block.body_mut()[..BODY];
+    #[inline(always)]
+    pub(crate) fn write(&mut self, started: Nanos, head: &Head<'_>, ids: Option<&TraceIds>) {
+        let body = self.0.body_mut();
         body[..IDS].copy_from_slice(&started.to_le_bytes());
-        let mut flags = IN_USE | if facts.grpc { GRPC } else { 0 };
-        if let Some(ids) = facts.ids {
+        let mut flags = IN_USE | if head.known.grpc { GRPC } else { 0 };
+        if let Some(ids) = ids.filter(|ids| ids.trace != 0) {
             body[IDS..IDS + 16].copy_from_slice(&ids.trace.to_le_bytes());
             body[IDS + 16..IDS + 24].copy_from_slice(&ids.span.to_le_bytes());
             body[IDS + 24..TEXT].copy_from_slice(&ids.parent.to_le_bytes());
             flags |= TRACED;
-        } else if let Some([_, _, b'-', digits @ .., b'-']) = facts.traceparent.first_chunk::<36>() {
+        } else if let Some([_, _, b'-', digits @ .., b'-']) =
+            head.known.traceparent.and_then(|value| value.as_bytes().first_chunk::<36>())
+        {
             body[IDS..TEXT].copy_from_slice(digits);
             flags |= QUOTED;
         }
-        let id = facts.id.len().min(LONGEST_ID);
-        let route = facts.route.len().min(LONGEST_ROUTE);
-        let path = facts.path.len().min(ROOM - id - route);
-        let mut at = TEXT;
-        for text in [&facts.id[..id], &facts.path.as_bytes()[..path], &facts.route.as_bytes()[..route]] {
-            if !text.is_empty() {
-                body[at..at + text.len()].copy_from_slice(text);
-                at += text.len();
-            }
-        }
-        self.publish([flags, facts.method as u8, id as u8, path as u8, route as u8, 0, 0, 0]);
+        let (text, route) = (&mut body[TEXT..], head.route.len().min(LONGEST_ROUTE));
+        let id = put(head.request_id(), &mut text[..LONGEST_ID]);
+        let path = put(head.uri.path().as_bytes(), &mut text[id..ROOM - route]);
+        put(&head.route.as_bytes()[..route], &mut text[id + path..]);
+        self.publish([flags, head.method_index() as u8, id as u8, path as u8, route as u8, 0, 0, 0]);
     }
 
     /// Adds the route to a card that has none, over the end of the path if need be.
     pub(crate) fn add_route(&mut self, route: &str) -> bool {
-        let [flags, method, id, path, 0, ..] = self.head else { return false };
+        let [flags, method, id, path, 0, ..] = self.head() else { return false };
         let route = &route.as_bytes()[..route.len().min(LONGEST_ROUTE)];
         let path = usize::from(path).min(ROOM - usize::from(id) - route.len());
-        self.block.body_mut()[TEXT + usize::from(id) + path..][..route.len()].copy_from_slice(route);
+        put(route, &mut self.0.body_mut()[TEXT + usize::from(id) + path..]);
         self.publish([flags, method, id, path as u8, route.len() as u8, 0, 0, 0]);
         true
     }
 
     /// Says why the request ended, in case the worker dies before the note is out.
     pub(crate) fn set_cause(&mut self, cause: Cause) {
-        let mut head = self.head;
+        let mut head = self.head();
         head[5] = ANSWERS.iter().position(|answer| *answer == cause).unwrap_or(0) as u8;
         self.publish(head);
     }
 
+    /// Takes the request from the supervisor's sight. This process can still read it.
     #[inline]
     pub(crate) fn clear(&mut self) {
-        self.block.publish(0);
+        self.0.publish(self.0.head() & !u64::from(IN_USE));
+    }
+
+    #[inline]
+    fn head(&self) -> [u8; 8] {
+        self.0.head().to_le_bytes()
     }
 
     #[inline]
     fn publish(&mut self, head: [u8; 8]) {
-        self.head = head;
-        self.block.publish(u64::from_le_bytes(head));
+        self.0.publish(u64::from_le_bytes(head));
     }
 
     #[cfg(feature = "otel")]
     pub(crate) fn method(&self) -> usize {
-        self.head[1].into()
+        self.head()[1].into()
     }
 
+    #[inline]
     pub(crate) fn is_grpc(&self) -> bool {
-        self.head[0] & GRPC != 0
+        self.head()[0] & GRPC != 0
     }
 
     pub(crate) fn request(&self) -> Option<RequestInfo> {
-        read(u64::from_le_bytes(self.head), self.block.body()).map(|(_, _, request)| request)
+        read(self.0.head() | u64::from(IN_USE), self.0.body()).map(|(_, _, request)| request)
     }
 }
 

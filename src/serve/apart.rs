@@ -15,7 +15,7 @@ use pin_project::{pin_project, pinned_drop};
 
 use super::{
     exchange::{Exchange, StreamFuture},
-    handler::Handler,
+    routes::Handler,
 };
 use crate::{note::Cause, reply::Verdict};
 

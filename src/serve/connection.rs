@@ -7,10 +7,7 @@ use std::{
     io,
     net::SocketAddr,
     pin::{Pin, pin},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::{Arc, atomic::Ordering},
     task::{Context, Poll, Wake, Waker},
     time::Duration,
 };
@@ -31,6 +28,7 @@ use super::{
     exchange::Exchange,
     line::{Connection, Line},
     response::{Responding, Sending},
+    routes::{Lease, Routes},
     socket::Stream,
 };
 use crate::{
@@ -70,14 +68,15 @@ impl Wrap {
 /// What all of a worker's connections use.
 pub(super) struct Shared {
     worker: Arc<WorkerState>,
-    app: Router,
+    router: Router,
+    routes: Arc<Routes>,
     wrap: Option<Wrap>,
     http: auto::Builder<Streams>,
     limits: Limits,
 }
 
 impl Shared {
-    pub(super) fn new(worker: Arc<WorkerState>, app: Router, wrap: Option<Wrap>) -> Self {
+    pub(super) fn new(worker: Arc<WorkerState>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
         let mut http = auto::Builder::new(Streams);
         // hyper's own header timeout sets a timer for each request, and also closes idle connections.
         http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
@@ -86,7 +85,7 @@ impl Shared {
             header: clock::limit(worker.settings.header_timeout),
             idle: clock::limit(worker.settings.idle_timeout),
         };
-        Self { worker, app, wrap, http, limits }
+        Self { worker, router, routes: Arc::new(routes), wrap, http, limits }
     }
 }
 
@@ -108,7 +107,8 @@ async fn serve(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) {
     let requests = Requests {
-        app: RefCell::new(shared.app.clone()),
+        router: RefCell::new(shared.router.clone()),
+        routes: Arc::new(shared.routes.clone()),
         line: line.clone(),
         extensions: extensions(line.peer.address),
     };
@@ -135,9 +135,10 @@ async fn drive<F: Future>(
         let first = relay.is_none();
         let relay = relay.get_or_insert_with(|| {
             line.task.get_or_init(|| cx.waker().clone());
-            Waker::from(Arc::new(Relay { task: cx.waker().clone(), apart: line.apart.clone() }))
+            Waker::from(Arc::new(Relay(cx.waker().clone())))
         });
-        let mut relayed = Context::from_waker(relay);
+        let direct = line.runs_handlers.load(Ordering::Relaxed);
+        let mut relayed = Context::from_waker(if direct { cx.waker() } else { relay });
         if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
             return Poll::Ready(Some(output));
         }
@@ -153,8 +154,7 @@ async fn drive<F: Future>(
         if drain.is_some() && exiting.as_mut().poll(cx).is_ready() {
             return Poll::Ready(None);
         }
-        let unflushed = line.wire.lock().unflushed;
-        let decision = line.usage.lock().decide(now, unflushed, limits, drain);
+        let decision = line.usage.lock().decide(now, line.is_unflushed(), limits, drain);
         if !matches!(decision, Decision::Serve(_)) && !std::mem::replace(&mut wound, true) {
             wind(work.as_mut());
             if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
@@ -175,12 +175,8 @@ async fn drive<F: Future>(
     .await
 }
 
-/// Wakes a connection's task so that a handler which then blocks cannot take it along.
-struct Relay {
-    task: Waker,
-    /// Whether handlers run in other tasks. Relaxed: set before the first of them is spawned.
-    apart: Arc<AtomicBool>,
-}
+/// Wakes a connection's task so that a handler in another task, which then blocks, cannot take it along.
+struct Relay(Waker);
 
 impl Wake for Relay {
     fn wake(self: Arc<Self>) {
@@ -188,10 +184,10 @@ impl Wake for Relay {
     }
 
     fn wake_by_ref(self: &Arc<Self>) {
-        self.task.wake_by_ref();
+        self.0.wake_by_ref();
         // tokio keeps the task that was woken last where no other thread can take it (tokio#4941).
         // An empty one pushes ours out of there.
-        if self.apart.load(Ordering::Relaxed) && Ticket::current().is_some() {
+        if Ticket::current().is_some() {
             drop(tokio::runtime::Handle::try_current().map(|runtime| runtime.spawn(async {})));
         }
     }
@@ -199,7 +195,8 @@ impl Wake for Relay {
 
 struct Requests {
     /// A clone of the router for each connection, because calling it takes `&mut`.
-    app: RefCell<Router>,
+    router: RefCell<Router>,
+    routes: Lease,
     line: Arc<Line>,
     extensions: Extensions,
 }
@@ -220,23 +217,26 @@ fn extensions(peer: Option<SocketAddr>) -> Extensions {
     extensions
 }
 
+/// hyper's limit for HTTP/1 lets through what arrives in the same read as the limit is passed.
+fn is_too_large(request: &Request<Incoming>) -> bool {
+    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
+    fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len()) > LARGEST_HEAD
+}
+
 impl hyper::service::Service<Request<Incoming>> for Requests {
     type Response = Response<Sending>;
     type Error = Infallible;
     type Future = Responding;
 
+    #[inline]
     fn call(&self, mut request: Request<Incoming>) -> Responding {
         let token = Exchange::begin(&self.line, &request);
-        self.line.apart.store(token.0.apart, Ordering::Relaxed);
-        // hyper's own limit lets through what arrives in the same read as the limit is passed.
-        let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
-        if fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len())
-            > LARGEST_HEAD
-        {
+        self.line.runs_handlers.store(!token.0.is_apart(), Ordering::Relaxed);
+        if !token.0.http2 && is_too_large(&request) {
             return Responding::refusal(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, token);
         }
         // The usual request has none of its own, and then this is a move.
         request.extensions_mut().extend(self.extensions.clone());
-        Responding::new(self.app.borrow_mut().call(request), token)
+        Responding::new(self.router.borrow_mut().call(request), self.routes.clone(), token)
     }
 }

@@ -20,14 +20,11 @@ use crate::{
     clock::{self, NEVER},
     flight::Answerer,
     state::sink::Peer,
-    sync::Mutex,
+    sync::Brief,
 };
 
 pub(super) struct Exchange {
     pub(super) line: Arc<Line>,
-    /// The handler runs apart from the future that answers, because the watchdog cannot write
-    /// to this connection: it is HTTP/2, or wrapped.
-    pub(super) apart: bool,
     pub(super) http2: bool,
     is_head: bool,
     is_connect: bool,
@@ -35,8 +32,8 @@ pub(super) struct Exchange {
     // Relaxed: both are set while the handler runs, before its response is handed over.
     subscribed: AtomicBool,
     watching: AtomicBool,
-    answer: Mutex<Answer>,
-    stream: Mutex<Option<StreamFuture>>,
+    answer: Brief<Answer>,
+    stream: Brief<Option<StreamFuture>>,
 }
 
 /// The future by which hyper answers on an HTTP/2 stream.
@@ -62,16 +59,21 @@ impl Exchange {
         usage.open += 1;
         Token(Arc::new(Self {
             line: line.clone(),
-            apart: http2 || line.peer.secure,
             http2,
             is_head: request.method() == Method::HEAD,
             is_connect: request.method() == Method::CONNECT,
             tokens: AtomicUsize::new(1),
             subscribed: AtomicBool::new(false),
             watching: AtomicBool::new(false),
-            answer: Mutex::new(Answer::Awaited(None)),
-            stream: Mutex::new(None),
+            answer: Brief::new(Answer::Awaited(None)),
+            stream: Brief::new(None),
         }))
+    }
+
+    /// Whether the handler runs apart from the future that answers, because the watchdog cannot write
+    /// to this connection: it is HTTP/2, or wrapped.
+    pub(super) fn is_apart(&self) -> bool {
+        self.http2 || self.line.peer.secure
     }
 
     /// The response if one has been left; otherwise `waker` is woken when one is.
@@ -176,7 +178,7 @@ impl Answerer for Exchange {
     }
 
     fn answer(&self, mut response: Response<Bytes>) {
-        if self.apart {
+        if self.is_apart() {
             if self.is_head {
                 response.body_mut().clear();
             }
@@ -191,7 +193,7 @@ impl Answerer for Exchange {
         // Behind an earlier response that is still going out, this one has to wait for the thread.
         let alone = self.line.usage.lock().open == 1;
         let mut wire = self.line.wire.lock();
-        if matches!(*answer, Answer::Awaited(_)) && alone && !wire.unflushed {
+        if matches!(*answer, Answer::Awaited(_)) && alone && !self.line.is_unflushed() {
             wire.take(&self.render(&response));
         }
     }
@@ -203,7 +205,7 @@ impl Answerer for Exchange {
     }
 
     fn abandon(&self) {
-        if !self.apart {
+        if !self.is_apart() {
             let mut wire = self.line.wire.lock();
             wire.take(&[]);
             let _released = wire.hold.take();

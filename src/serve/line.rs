@@ -4,7 +4,10 @@ use std::{
     fmt, io,
     net::SocketAddr,
     pin::Pin,
-    sync::{Arc, OnceLock, atomic::AtomicBool},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicBool, Ordering},
+    },
     task::{Context, Poll, Waker},
 };
 
@@ -14,27 +17,31 @@ use super::{closing::Usage, socket::Stream};
 use crate::{
     clock,
     state::{Hold, Holder, WorkerState, sink::Peer},
-    sync::Mutex,
+    sync::{Brief, Mutex},
     sys,
 };
+
+/// Up to this many bytes are copied together and sent, which costs the kernel less than a `writev`.
+const SMALL_WRITE: usize = 2048;
 
 pub(super) struct Line {
     pub(super) worker: Arc<WorkerState>,
     pub(super) peer: Peer,
     pub(super) wire: Mutex<Wire>,
-    pub(super) usage: Mutex<Usage>,
+    pub(super) usage: Brief<Usage>,
     /// The connection's task.
     pub(super) task: OnceLock<Waker>,
-    /// Whether its handlers run in other tasks.
-    pub(super) apart: Arc<AtomicBool>,
+    /// Part of a response may be in a buffer above the socket, or half written. Relaxed: the watchdog
+    /// reads it under the two locks that are released after it is set.
+    unflushed: AtomicBool,
+    /// A request has shown that handlers run in the connection's own task. Relaxed: that task's alone.
+    pub(super) runs_handlers: AtomicBool,
 }
 
 /// Locked around each system call, which is how the watchdog's write cannot fall inside another.
 pub(super) struct Wire {
     /// `None` once hyper has let go of it.
     stream: Option<Box<dyn Stream>>,
-    /// Part of a response may be in a buffer above the socket, or half written.
-    pub(super) unflushed: bool,
     /// The watchdog has had the last word.
     taken: bool,
     /// Keeps the drain waiting.
@@ -43,21 +50,26 @@ pub(super) struct Wire {
 
 impl Line {
     pub(super) fn open(worker: &Arc<WorkerState>, stream: Box<dyn Stream>, peer: Peer) -> Connection {
-        let wire = Wire {
-            stream: Some(stream),
-            unflushed: false,
-            taken: false,
-            hold: Some(worker.hold(Holder::Server)),
-        };
-        let usage = Mutex::new(Usage::new(clock::now()));
+        let wire = Wire { stream: Some(stream), taken: false, hold: Some(worker.hold(Holder::Server)) };
+        let usage = Brief::new(Usage::new(clock::now()));
         Connection(Arc::new(Self {
             worker: worker.clone(),
             peer,
             wire: Mutex::new(wire),
             usage,
             task: OnceLock::new(),
-            apart: Arc::default(),
+            unflushed: AtomicBool::new(false),
+            runs_handlers: AtomicBool::new(false),
         }))
+    }
+
+    #[inline]
+    pub(super) fn set_unflushed(&self, unflushed: bool) {
+        self.unflushed.store(unflushed, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_unflushed(&self) -> bool {
+        self.unflushed.load(Ordering::Relaxed)
     }
 
     /// If the socket outlives HTTP it has been upgraded, and is waited for as a subscriber is.
@@ -105,7 +117,7 @@ impl Connection {
         poll: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
         let mut wire = self.0.wire.lock();
-        wire.unflushed = true;
+        self.0.set_unflushed(true);
         wire.io(poll)
     }
 }
@@ -135,7 +147,12 @@ impl AsyncWrite for Connection {
         cx: &mut Context<'_>,
         parts: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.write(|stream| stream.poll_write_vectored(cx, parts))
+        let mut joined = [0; SMALL_WRITE];
+        let Some(joined) = joined.get_mut(..parts.iter().map(|part| part.len()).sum()) else {
+            return self.write(|stream| stream.poll_write_vectored(cx, parts));
+        };
+        io::Write::write_vectored(&mut &mut *joined, parts)?;
+        self.poll_write(cx, joined)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -144,7 +161,7 @@ impl AsyncWrite for Connection {
 
     /// The layers above flush this only once their own buffers are empty, and a socket has none.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.wire.lock().unflushed = false;
+        self.0.set_unflushed(false);
         Poll::Ready(Ok(()))
     }
 

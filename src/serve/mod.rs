@@ -4,9 +4,9 @@ mod apart;
 mod closing;
 mod connection;
 mod exchange;
-mod handler;
 mod line;
 mod response;
+mod routes;
 pub(crate) mod socket;
 
 use std::{any::Any, convert::Infallible, pin::pin, sync::Arc};
@@ -16,7 +16,7 @@ pub(crate) use connection::Wrap;
 pub use line::Connection;
 use tower_service::Service;
 
-use self::{connection::Shared, socket::Listener};
+use self::{connection::Shared, routes::Routes, socket::Listener};
 use crate::{TimeoutLayer, Worker, state::phase::Phase, timeout::Rules};
 
 /// What `serve` and `run` can serve: an axum `Router`, tonic's routes as one, or any tower service
@@ -55,14 +55,12 @@ pub(crate) async fn accept(
     listener: Listener,
     app: Router,
     worker: Worker,
-    mut rules: Rules,
+    rules: Rules,
     wrap: Option<Wrap>,
 ) {
     let state = worker.state.clone();
-    rules.calls_lazily = true;
-    // `with_state` makes axum build each route's service once, and not for every request.
-    let app = app.layer(TimeoutLayer::with_rules(worker, rules)).with_state(());
-    let shared = Arc::new(Shared::new(state.clone(), app, wrap));
+    let (router, routes) = Routes::of(app, TimeoutLayer::with_rules(worker, rules));
+    let shared = Arc::new(Shared::new(state.clone(), router, routes, wrap));
     let mut draining = pin!(state.reached(Phase::Draining));
     state.update(|life| life.advance(Phase::Serving));
     loop {

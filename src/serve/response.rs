@@ -16,7 +16,7 @@ use tokio::task::JoinHandle;
 use super::{
     apart::{Apart, Streams},
     exchange::Token,
-    handler::Handler,
+    routes::{Handler, Lease},
 };
 
 #[pin_project]
@@ -46,13 +46,14 @@ impl Drop for Task {
 }
 
 impl Responding {
-    pub(super) fn new(route: RouteFuture<Infallible>, token: Token) -> Self {
+    #[inline]
+    pub(super) fn new(route: RouteFuture<Infallible>, routes: Lease, token: Token) -> Self {
         let exchange = &token.0;
-        let handler = Handler { route, answerer: Some(exchange.clone()) };
+        let handler = Handler { route, start: Some((routes, exchange.clone())) };
         let handler = if exchange.http2 {
             Streams::stage(Apart::new(handler, exchange.clone()));
             Place::Apart { _task: None }
-        } else if exchange.apart {
+        } else if exchange.is_apart() {
             Place::Apart { _task: Some(Task(tokio::spawn(Apart::new(handler, exchange.clone())))) }
         } else {
             Place::Here(handler)
@@ -69,6 +70,7 @@ impl Responding {
 impl Future for Responding {
     type Output = Result<Response<Sending>, Infallible>;
 
+    #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
@@ -122,7 +124,7 @@ impl Drop for Sending {
     fn drop(&mut self) {
         // hyper has the end of the response in its buffer, or is about to.
         if !self.token.0.http2 {
-            self.token.0.line.wire.lock().unflushed = true;
+            self.token.0.line.set_unflushed(true);
         }
     }
 }

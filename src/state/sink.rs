@@ -11,18 +11,18 @@ use std::{
     time::{Duration, Instant},
 };
 
-use http::{HeaderMap, Method, StatusCode, Uri, Version};
+use http::StatusCode;
 
 use crate::{
+    head::Head,
     log,
     note::{Note, TraceIds},
-    recorder::card::Facts,
     sync::Detached,
 };
 
 pub(crate) trait Sink: Send + Sync {
     /// Starts a request's server span.
-    fn start(&self, head: &Head<'_>) -> Arc<dyn Trace>;
+    fn start(&self, head: &Head<'_>, peer: Option<&Peer>) -> Arc<dyn Trace>;
     /// Exports a note that has no [`Trace`].
     fn note(&self, note: &Note);
     fn count_exit(&self, reason: &'static str);
@@ -35,9 +35,11 @@ pub(crate) trait Sink: Send + Sync {
 
 /// One request's spans.
 pub(crate) trait Trace: Any + Send + Sync {
-    fn ids(&self) -> Option<TraceIds>;
-    /// Runs `work` inside the server span.
-    fn scope(&self, work: &mut dyn FnMut());
+    /// A trace id of zero means that it has no span.
+    fn ids(&self) -> &TraceIds;
+    /// Makes the server span this thread's current one, until `exit`.
+    fn enter(&self);
+    fn exit(&self);
     fn set_route(&self, route: &str);
     fn finish(&self, outcome: Outcome);
     /// Keeps the spans that are open now for the note. Runs no code of the application's.
@@ -47,16 +49,6 @@ pub(crate) trait Trace: Any + Send + Sync {
     fn note(&self, note: &mut Note, forced: bool);
     /// Exports nothing, because another trace speaks for this request.
     fn discard(&self);
-}
-
-#[derive(Debug)]
-pub(crate) struct Head<'a> {
-    pub(crate) method: &'a Method,
-    pub(crate) uri: &'a Uri,
-    pub(crate) version: Version,
-    pub(crate) headers: &'a HeaderMap,
-    pub(crate) facts: Facts<'a>,
-    pub(crate) peer: Option<&'a Peer>,
 }
 
 /// What our own server knows of a connection.

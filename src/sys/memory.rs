@@ -45,7 +45,7 @@ impl Block {
 
     #[inline]
     pub(crate) fn publish(&mut self, head: u64) {
-        // SAFETY: the first word is ours, aligned, and only ever accessed as an atomic.
+        // SAFETY: the first word is ours, aligned, and `&mut self` excludes any other access.
         let word = unsafe { AtomicU64::from_ptr(self.start.as_ptr()) };
         // Release: the writes to the body may not move below this store.
         word.store(head, Ordering::Release);
@@ -65,11 +65,48 @@ impl Block {
 }
 
 impl Drop for Block {
+    #[inline]
     fn drop(&mut self) {
         if self.on_heap {
             // SAFETY: `on_heap` leaked exactly this box, and nothing else refers to it.
             drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.words)) });
         }
+    }
+}
+
+/// A [`Block`] of `WORDS` words, the head included, that is never freed. It takes one pointer.
+#[derive(Debug)]
+pub(crate) struct FixedBlock<const WORDS: usize>(NonNull<u64>);
+
+// SAFETY: as for `Block`.
+unsafe impl<const WORDS: usize> Send for FixedBlock<WORDS> {}
+
+impl<const WORDS: usize> FixedBlock<WORDS> {
+    pub(crate) fn over(words: &'static mut [u64; WORDS]) -> Self {
+        const { assert!(WORDS > 0, "a block needs room for its head") };
+        Self(NonNull::from(words).cast())
+    }
+
+    #[inline]
+    pub(crate) fn head(&self) -> u64 {
+        // SAFETY: the first word is ours and initialised, and `&self` excludes writers.
+        unsafe { self.0.read() }
+    }
+
+    #[inline]
+    pub(crate) fn publish(&mut self, head: u64) {
+        Block { start: self.0, words: WORDS, on_heap: false }.publish(head);
+    }
+
+    pub(crate) fn body(&self) -> &[u8] {
+        // SAFETY: as in `Block::body`.
+        unsafe { slice::from_raw_parts(self.0.add(1).cast().as_ptr(), (WORDS - 1) * WORD) }
+    }
+
+    #[inline]
+    pub(crate) fn body_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as in `Block::body_mut`.
+        unsafe { slice::from_raw_parts_mut(self.0.add(1).cast().as_ptr(), (WORDS - 1) * WORD) }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The request body, wrapped so that time spent waiting for the client is charged to the client.
 
 use std::{
+    mem,
     pin::Pin,
     task::{Context, Poll},
 };
@@ -23,16 +24,17 @@ pub struct Meter {
 }
 
 impl Meter {
-    pub(super) const OFF: Self = Self { ticket: None, waiting: false };
-
-    pub(super) fn of(ticket: Ticket) -> Self {
-        Self { ticket: Some(ticket), waiting: false }
+    /// Without a ticket it does nothing.
+    #[inline]
+    pub(super) fn of(ticket: Option<Ticket>) -> Self {
+        Self { ticket, waiting: false }
     }
 
+    #[inline]
     fn set_waiting(&mut self, waiting: bool) {
         if let Some(ticket) = self.ticket.filter(|_| self.waiting != waiting) {
             self.waiting = waiting;
-            ticket.with(|entry| entry.budget.set_waiting(waiting, entry.worker().now()));
+            ticket.set_waiting(waiting);
         }
     }
 }
@@ -60,7 +62,7 @@ pub struct RequestBody<B> {
 impl<B> RequestBody<B> {
     /// Makes any body [`Metered`].
     pub fn new(inner: B) -> Self {
-        Self { inner, meter: Meter::OFF }
+        Self { inner, meter: Meter::of(None) }
     }
 }
 
@@ -101,64 +103,82 @@ pub trait Metered: Sized {
 
     #[doc(hidden)]
     fn is_pending(&self) -> bool;
+    /// Meters the body where it is, if it keeps its type.
     #[doc(hidden)]
-    fn metered(request: Request<Self>, meter: Meter) -> Request<Self::Output>;
+    fn meter(&mut self, _: Meter) {}
+    #[doc(hidden)]
+    fn wrap(request: Request<Self>, meter: Meter) -> Request<Self::Output>;
 }
 
-macro_rules! metered {
-    ($($(#[$only:meta])* [$($generics:tt)*] $type:ty => $output:ty, |$request:ident, $meter:ident| $wrap:expr;)*) => {$(
+macro_rules! keeps_its_type {
+    ($($(#[$only:meta])* [$($generics:tt)*] $type:ty $(, $boxed:expr)?;)*) => {$(
         $(#[$only])*
         impl<$($generics)*> Metered for $type {
-            type Output = $output;
+            type Output = Self;
 
             #[inline]
             fn is_pending(&self) -> bool {
                 !self.is_end_stream()
             }
 
+            $(fn meter(&mut self, meter: Meter) {
+                *self = $boxed(RequestBody { inner: mem::take(self), meter });
+            })?
+
             #[inline(always)]
-            fn metered($request: Request<Self>, $meter: Meter) -> Request<$output> {
-                $wrap
+            fn wrap(request: Request<Self>, _: Meter) -> Request<Self> {
+                request
             }
         }
     )*};
 }
 
-/// Wraps the body and boxes it again, unless there is nothing to meter.
-#[inline(always)]
-fn reboxed<B: Default>(
-    mut request: Request<B>,
-    meter: Meter,
-    boxed: impl FnOnce(RequestBody<B>) -> B,
-) -> Request<B> {
-    if meter.ticket.is_some() {
-        rebox(request.body_mut(), meter, boxed);
-    }
-    request
-}
-
-#[inline(never)]
-fn rebox<B: Default>(body: &mut B, meter: Meter, boxed: impl FnOnce(RequestBody<B>) -> B) {
-    *body = boxed(RequestBody { inner: std::mem::take(body), meter });
-}
-
-metered! {
+keeps_its_type! {
     #[cfg(feature = "axum")]
-    [] axum::body::Body => Self, |request, meter| reboxed(request, meter, Self::new);
+    [] axum::body::Body, Self::new;
     #[cfg(feature = "grpc")]
-    [] tonic::body::Body => Self, |request, meter| reboxed(request, meter, Self::new);
-    #[cfg(feature = "hyper")]
-    [] hyper::body::Incoming => RequestBody<Self>, |request, meter| request.map(|inner| RequestBody { inner, meter });
-    [D: bytes::Buf + 'static, E: 'static] BoxBody<D, E> => Self, |request, meter| reboxed(request, meter, BodyExt::boxed);
-    [D: bytes::Buf + 'static, E: 'static] UnsyncBoxBody<D, E> => Self, |request, meter| reboxed(request, meter, BodyExt::boxed_unsync);
-    [B: Body] RequestBody<B> => Self, |request, meter| request.map(|body| Self {
-        inner: body.inner,
+    [] tonic::body::Body, Self::new;
+    [D: bytes::Buf + 'static, E: 'static] BoxBody<D, E>, BodyExt::boxed;
+    [D: bytes::Buf + 'static, E: 'static] UnsyncBoxBody<D, E>, BodyExt::boxed_unsync;
+    [D: bytes::Buf] Full<D>;
+    [D: bytes::Buf] Empty<D>;
+    [] String;
+}
+
+#[cfg(feature = "hyper")]
+impl Metered for hyper::body::Incoming {
+    type Output = RequestBody<Self>;
+
+    #[inline]
+    fn is_pending(&self) -> bool {
+        !self.is_end_stream()
+    }
+
+    #[inline(always)]
+    fn wrap(request: Request<Self>, meter: Meter) -> Request<RequestBody<Self>> {
+        request.map(|inner| RequestBody { inner, meter })
+    }
+}
+
+impl<B: Body> Metered for RequestBody<B> {
+    type Output = Self;
+
+    #[inline]
+    fn is_pending(&self) -> bool {
+        !self.is_end_stream()
+    }
+
+    fn meter(&mut self, meter: Meter) {
         // The outermost layer has the request.
-        meter: if body.meter.ticket.is_some() { body.meter } else { meter },
-    });
-    [D: bytes::Buf] Full<D> => Self, |request, _meter| request;
-    [D: bytes::Buf] Empty<D> => Self, |request, _meter| request;
-    [] String => Self, |request, _meter| request;
+        if self.meter.ticket.is_none() {
+            self.meter = meter;
+        }
+    }
+
+    #[inline(always)]
+    fn wrap(request: Request<Self>, _: Meter) -> Request<Self> {
+        request
+    }
 }
 
 impl Metered for () {
@@ -169,8 +189,8 @@ impl Metered for () {
         false
     }
 
-    #[inline]
-    fn metered(request: Request<()>, _: Meter) -> Request<()> {
+    #[inline(always)]
+    fn wrap(request: Request<()>, _: Meter) -> Request<()> {
         request
     }
 }
@@ -190,6 +210,7 @@ pub trait Mode<B> {
     const METERS: bool;
 
     fn is_pending(body: &B) -> bool;
+    fn meter(_: &mut B, _: Meter) {}
     fn wrap(request: Request<B>, meter: Meter) -> Request<Self::Body>;
 }
 
@@ -202,9 +223,14 @@ impl<B: Metered> Mode<B> for MeterBody {
         body.is_pending()
     }
 
+    #[inline]
+    fn meter(body: &mut B, meter: Meter) {
+        body.meter(meter);
+    }
+
     #[inline(always)]
     fn wrap(request: Request<B>, meter: Meter) -> Request<B::Output> {
-        B::metered(request, meter)
+        B::wrap(request, meter)
     }
 }
 

@@ -77,10 +77,7 @@ where
             let ran = match flight.errand() {
                 None => flight.run(trace, || polled = poll_inner(this.inner.as_mut(), cx)),
                 Some(Errand::Poll { cause, stack }) => {
-                    poll_for_note(flight, trace, cx.waker(), cause, stack, &mut |cx| {
-                        polled = poll_inner(this.inner.as_mut(), cx);
-                        polled.is_ready()
-                    })
+                    poll_for_note(flight, trace, this.inner.as_mut(), cx, cause, stack).map(|it| polled = it)
                 }
                 Some(Errand::Reply) => break,
             };
@@ -93,13 +90,24 @@ where
             }
         }
         if let Some(flight) = this.flight.take().and_then(Flight::land) {
-            match flight.landing() {
-                Some(landing) => finish(flight, landing, this.trace.take(), outcome(&polled)),
-                None => polled = Poll::Ready(Ok(reply(&flight))),
-            }
+            conclude(flight, this.trace, &mut polled);
         }
         polled
     }
+}
+
+/// For a request whose end must be recorded, or which was failed before the service had answered.
+#[inline(never)]
+fn conclude<B: Default + 'static, E>(
+    flight: Flight,
+    trace: &mut Option<Arc<dyn Trace>>,
+    polled: &mut Poll<Result<Response<B>, E>>,
+) {
+    if let (Some(landing), Poll::Ready(answer)) = (flight.landing(), &*polled) {
+        return finish(flight, landing, trace.take(), outcome(answer));
+    }
+    let reply = flight.reply().expect("a request that did not land has a verdict");
+    *polled = Poll::Ready(Ok(reply.map(reply::body)));
 }
 
 #[pinned_drop]
@@ -113,29 +121,24 @@ impl<F: Future> PinnedDrop for ResponseFuture<F> {
     }
 }
 
+/// Polls once, noting where the service waits, and opens a case for `cause` if it is not ready.
 #[cold]
-fn reply<B: Default + 'static>(flight: &Flight) -> Response<B> {
-    flight.reply().expect("a request that did not land has a verdict").map(reply::body)
-}
-
-/// Calls `poll` once, noting where the service waits, and opens a case for `cause` if it is not ready.
-#[cold]
-fn poll_for_note(
+fn poll_for_note<F: Future>(
     flight: &Flight,
     trace: Option<&dyn Trace>,
-    waker: &Waker,
+    inner: Pin<&mut Option<F>>,
+    cx: &mut Context<'_>,
     cause: Cause,
     stack: bool,
-    poll: &mut dyn FnMut(&mut Context<'_>) -> bool,
-) -> thread::Result<()> {
-    let (ready, capture) = flight.run(trace, || match stack {
-        true => Capture::awaiting(waker, poll),
-        false => (poll(&mut Context::from_waker(waker)), Capture::Missing(CAPPED)),
+) -> thread::Result<Poll<F::Output>> {
+    let (polled, capture) = flight.run(trace, || match stack {
+        true => Capture::awaiting(cx.waker(), |cx| poll_inner(inner, cx)),
+        false => (poll_inner(inner, cx), Capture::Missing(CAPPED)),
     })?;
-    if !(ready || (cause == Cause::Timeout && flight.resume_if_extended())) {
+    if !(polled.is_ready() || (cause == Cause::Timeout && flight.resume_if_extended())) {
         report(flight, cause, capture);
     }
-    Ok(())
+    Ok(polled)
 }
 
 fn report(flight: &Flight, cause: Cause, capture: Capture) {
@@ -197,8 +200,7 @@ fn join_late(outer: Ticket, flight: &mut Option<Flight>, trace: &mut Option<Arc<
     }
 }
 
-fn outcome<B, E>(polled: &Poll<Result<Response<B>, E>>) -> Outcome {
-    let Poll::Ready(result) = polled else { return Outcome::default() };
+fn outcome<B, E>(result: &Result<Response<B>, E>) -> Outcome {
     let response = result.as_ref().ok();
     let grpc_status = response.and_then(|response| {
         let (_, status) = response.headers().iter().find(|(name, _)| name.as_str() == "grpc-status")?;

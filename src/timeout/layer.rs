@@ -24,8 +24,7 @@ pub enum Limit {
 }
 
 impl Limit {
-    #[inline]
-    pub(super) fn nanos(self) -> Option<Nanos> {
+    fn nanos(self) -> Option<Nanos> {
         match self {
             Self::Default => None,
             Self::After(time) => Some(clock::nanos(time)),
@@ -38,7 +37,7 @@ type Rule = Arc<dyn Fn(&Parts) -> Limit + Send + Sync>;
 
 /// Lends the request's head to `rule`. A `Request` gives its parts away, but does not lend them.
 #[inline(never)]
-fn apply<B>(rule: &Rule, request: &mut Request<B>) -> Limit {
+fn apply<B>(rule: &Rule, request: &mut Request<B>) -> Option<Nanos> {
     let (mut parts, ()) = Request::new(()).into_parts();
     let mut trade = |parts: &mut Parts| {
         swap(request.method_mut(), &mut parts.method);
@@ -50,24 +49,22 @@ fn apply<B>(rule: &Rule, request: &mut Request<B>) -> Limit {
     trade(&mut parts);
     let limit = rule(&parts);
     trade(&mut parts);
-    limit
+    limit.nanos()
 }
 
 /// What a layer adds to its worker's settings.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
-    /// The service is an axum route, whose `call` runs nothing and so needs no span entered.
-    pub(crate) calls_lazily: bool,
-    pub(super) limit: Limit,
+    /// `None` leaves it to the worker's `service_timeout`.
+    pub(super) limit: Option<Nanos>,
     pub(super) rule: Option<Rule>,
     pub(super) response: Option<Arc<Response<Bytes>>>,
 }
 
 impl Rules {
     #[inline]
-    pub(super) fn limit_of<B>(&self, request: &mut Request<B>) -> Limit {
-        let ruled = self.rule.as_ref().map_or(Limit::Default, |rule| apply(rule, request));
-        if ruled == Limit::Default { self.limit } else { ruled }
+    pub(super) fn limit_of<B>(&self, request: &mut Request<B>) -> Option<Nanos> {
+        self.rule.as_ref().and_then(|rule| apply(rule, request)).or(self.limit)
     }
 
     pub(crate) fn set_rule(&mut self, rule: impl Fn(&Parts) -> Limit + Send + Sync + 'static) {
@@ -88,8 +85,10 @@ impl fmt::Debug for Rules {
     }
 }
 
-/// Shared by a layer's clones and all their services.
+/// Shared by a layer's clones and all their services. axum clones a service for each request, so this
+/// is aligned to keep its reference count on a cache line apart.
 #[derive(Clone, Debug)]
+#[repr(align(64))]
 pub(super) struct Shared {
     pub(super) worker: Worker,
     pub(super) rules: Rules,
@@ -114,7 +113,7 @@ pub(super) struct Shared {
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct TimeoutLayer<M = MeterBody> {
-    shared: Arc<Shared>,
+    pub(super) shared: Arc<Shared>,
     mode: PhantomData<M>,
 }
 
@@ -138,7 +137,7 @@ impl TimeoutLayer {
     }
 
     fn with_limit(limit: Limit) -> Self {
-        Self::with_rules(Worker::new(Settings::new()), Rules { limit, ..Rules::default() })
+        Self::with_rules(Worker::new(Settings::new()), Rules { limit: limit.nanos(), ..Rules::default() })
     }
 
     pub(crate) fn with_rules(worker: Worker, rules: Rules) -> Self {

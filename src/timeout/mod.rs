@@ -3,8 +3,6 @@
 mod body;
 mod deadline;
 mod future;
-pub(crate) mod handoff;
-mod head;
 mod layer;
 mod service;
 

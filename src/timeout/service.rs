@@ -9,21 +9,20 @@ use http::{Request, Response};
 use tower_service::Service;
 
 use super::{
-    Limit, MeterBody, ResponseFuture,
+    MeterBody, ResponseFuture,
     body::{Meter, Mode},
-    future, handoff,
-    head::{self, Scan},
+    future,
     layer::Shared,
 };
 use crate::{
     budget::Budget,
-    flight::{Flight, Start, Ticket},
+    clock::{NEVER, Nanos},
+    flight::{Answerer, Flight, Start, Ticket},
+    head::{self, Head, Known},
     note::Cause,
     reporter,
-    state::{
-        events::RequestState,
-        sink::{Head, Trace},
-    },
+    state::{events::RequestState, sink::Trace},
+    sys::held::Held,
 };
 
 /// The service that [`TimeoutLayer`](super::TimeoutLayer) makes.
@@ -59,7 +58,7 @@ where
 
     #[inline]
     fn call(&mut self, request: Request<B>) -> Self::Future {
-        self.shared.call::<M, _, _>(request, |request| self.inner.call(request))
+        self.shared.call::<M, _, _>(request, None, |request| self.inner.call(request))
     }
 }
 
@@ -76,90 +75,105 @@ where
 
     #[inline]
     fn call(&self, request: Request<B>) -> Self::Future {
-        self.shared.call::<M, _, _>(request, |request| self.inner.call(request))
+        self.shared.call::<M, _, _>(request, None, |request| self.inner.call(request))
+    }
+}
+
+#[cfg(any(feature = "serve", all(test, lastwords_loom)))]
+impl<M> super::TimeoutLayer<M> {
+    /// Applies the layer to one request of our own server's.
+    #[inline(always)]
+    pub(crate) fn serve<B, F: Future>(
+        &self,
+        request: Request<B>,
+        answerer: Arc<dyn Answerer>,
+        call: impl FnOnce(Request<M::Body>) -> F,
+    ) -> ResponseFuture<F>
+    where
+        M: Mode<B>,
+    {
+        self.shared.call::<M, _, _>(request, Some(answerer), call)
     }
 }
 
 impl Shared {
-    /// A request is 240 bytes, so it stays where it is until the service takes it.
-    #[inline]
+    #[inline(always)]
     fn call<M: Mode<B>, B, F: Future>(
         &self,
-        mut request: Request<B>,
+        request: Request<B>,
+        answerer: Option<Arc<dyn Answerer>>,
         call: impl FnOnce(Request<M::Body>) -> F,
     ) -> ResponseFuture<F> {
-        let limit = self.rules.limit_of(&mut request);
+        let mut held = Held::new(request);
+        let request = held.get();
+        let limit = self.rules.limit_of(request);
         if let Some(outer) = Ticket::current() {
-            self.join(outer, limit, head::route(&request));
-            return ResponseFuture::joined(call(M::wrap(request, Meter::OFF)));
+            self.join(outer, limit, head::route(request));
+            return ResponseFuture::joined(call(M::wrap(held.take(), Meter::of(None))));
         }
         let has_body = M::is_pending(request.body());
-        let (flight, trace, admitted) = self.start(&request, limit, has_body, M::METERS);
+        // Our own server calls an axum route, which runs nothing yet and so needs no span entered.
+        let enters = answerer.is_none();
+        let (flight, trace, admitted) =
+            self.start(&Head::of(request, &mut Known::default()), limit, has_body, M::METERS, answerer);
         if !admitted {
             return ResponseFuture::new(None, flight, trace);
         }
-        let request = M::wrap(request, if has_body { Meter::of(flight.ticket()) } else { Meter::OFF });
-        let called = flight.run(trace.as_deref().filter(|_| !self.rules.calls_lazily), || call(request));
+        let ticket = has_body.then(|| flight.ticket());
+        if let Some(ticket) = ticket {
+            M::meter(request.body_mut(), Meter::of(Some(ticket)));
+        }
+        let scope = trace.as_deref().filter(|_| enters);
+        let called = flight.run(scope, || call(M::wrap(held.take(), Meter::of(ticket))));
         let inner = called.map_err(|payload| future::report_panic(&flight, payload)).ok();
         ResponseFuture::new(inner, flight, trace)
     }
 
     /// Puts the request in flight, and says whether it is admitted or has expired.
-    #[inline]
-    fn start<B>(
+    #[inline(always)]
+    fn start(
         &self,
-        request: &Request<B>,
-        limit: Limit,
+        head: &Head<'_>,
+        limit: Option<Nanos>,
         has_body: bool,
         metered: bool,
+        answerer: Option<Arc<dyn Answerer>>,
     ) -> (Flight, Option<Arc<dyn Trace>>, bool) {
         let worker = &self.worker.state;
         let started = worker.now();
-        let answerer = handoff::take();
-        let mut scan = Scan::of(request);
-        let claims = scan.claims(&worker.live, has_body);
-        let granted = limit.nanos().unwrap_or_else(|| worker.live.service_timeout.get());
-        let mut budget = Budget::new(started, granted, claims.ceiling.unwrap_or(0));
+        let wait = (worker.live.wait_timeout.get() != NEVER).then(|| head.queued()).flatten();
+        let left = wait.map_or(Some(NEVER), |wait| worker.live.after_waiting(wait, has_body));
+        let granted = limit.unwrap_or_else(|| worker.live.service_timeout.get());
+        let mut budget =
+            Budget::new(started, granted, left.unwrap_or(0).min(head.grpc_timeout().unwrap_or(NEVER)));
         if has_body && !metered {
             budget.suspect_upload();
         }
-        let trace = worker.sink.get().map(|sink| {
-            sink.start(&Head {
-                method: request.method(),
-                uri: request.uri(),
-                version: request.version(),
-                headers: request.headers(),
-                facts: scan.facts,
-                peer: answerer.as_ref().map(|answerer| answerer.peer()),
-            })
-        });
-        if let Some(trace) = &trace {
-            scan.facts.ids = trace.ids();
-        }
+        let trace = worker.sink.get().map(|sink| sink.start(head, answerer.as_ref().map(|it| it.peer())));
         worker.begin_request();
         let start = Start {
             worker,
             budget,
-            own_budget: limit != Limit::Default,
-            wait: claims.wait,
-            facts: &scan.facts,
+            own_budget: limit.is_some(),
+            wait,
+            head,
             response: self.rules.response.as_ref(),
         };
         let flight = Flight::start(start, answerer, trace.as_ref());
-        if claims.ceiling.is_none() {
+        if left.is_none() {
             flight.open_case(Cause::Expired).into_iter().for_each(reporter::submit);
         } else if worker.events.get().is_some() {
             flight.announce(RequestState::Started, Duration::ZERO);
         }
-        (flight, trace, claims.ceiling.is_some())
+        (flight, trace, left.is_some())
     }
 
     /// Applies this layer to the request that an outer one is running.
-    fn join(&self, outer: Ticket, limit: Limit, route: &str) {
+    fn join(&self, outer: Ticket, limit: Option<Nanos>, route: &str) {
         // Around a layer that has a worker, one made by `TimeoutLayer::new` must not take the count.
-        let worker = (self.rules.limit == Limit::Default).then_some(&self.worker.state);
+        let worker = self.rules.limit.is_none().then_some(&self.worker.state);
         let joined = outer.change(|entry| {
-            let replaced = entry.adopt(limit.nanos(), self.rules.response.as_ref(), worker);
+            let replaced = entry.adopt(limit, self.rules.response.as_ref(), worker);
             let routed = !route.is_empty() && entry.is_open() && entry.card.add_route(route);
             (replaced, entry.trace.as_ref().filter(|_| routed).cloned())
         });

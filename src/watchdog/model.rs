@@ -15,7 +15,6 @@ use std::{
 use bytes::Bytes;
 use http::{Request, Response};
 use loom::thread::JoinHandle;
-use tower::{Layer, Service, service_fn};
 
 use super::{Round, visit};
 use crate::{
@@ -27,7 +26,6 @@ use crate::{
     },
     state::{WorkerState, sink::Peer},
     sync::Mutex,
-    timeout::handoff,
 };
 
 /// The most preemptions in one interleaving, unless `LOOM_MAX_PREEMPTIONS` is set.
@@ -109,7 +107,7 @@ fn request(
     limit: Limit,
     waits: usize,
 ) -> std::pin::Pin<Box<impl Future<Output = Result<Response<String>, Infallible>> + use<>>> {
-    let handler = service_fn(move |_: Request<String>| {
+    let handler = move |_: Request<String>| {
         let mut left = waits;
         poll_fn(move |_| {
             // Loom switches threads only where they share something, and this takes the slot's lock.
@@ -118,9 +116,9 @@ fn request(
             left = fewer;
             Poll::Pending
         })
-    });
-    let mut service = TimeoutLayer::for_worker(worker).budget(move |_| limit).keep_body().layer(handler);
-    Box::pin(handoff::offer(Some(answers.clone()), || service.call(Request::default())))
+    };
+    let layer = TimeoutLayer::for_worker(worker).budget(move |_| limit).keep_body();
+    Box::pin(layer.serve(Request::default(), answers.clone(), handler))
 }
 
 /// One round of the watchdog's. Returns when it would wake by itself.

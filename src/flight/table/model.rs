@@ -59,6 +59,5 @@ pub(crate) fn take_jobs() -> Vec<Job> {
 
 /// The request in the first slot.
 pub(crate) fn ticket() -> crate::flight::Ticket {
-    let slot = slots().next().unwrap();
-    crate::flight::Ticket { slot, generation: slot.entry.lock().generation }
+    crate::flight::Ticket::of(slots().next().unwrap())
 }

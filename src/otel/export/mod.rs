@@ -2,9 +2,10 @@
 
 mod pump;
 mod queue;
+mod scratch;
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::Cell,
     fmt,
     sync::{Arc, OnceLock},
     time::{Duration, Instant},
@@ -18,8 +19,8 @@ use opentelemetry_sdk::{
 };
 use opentelemetry_semantic_conventions::attribute::PROCESS_PID;
 
-pub(super) use self::pump::is_exporting;
 use self::pump::{Destination, Pump};
+pub(super) use self::{pump::is_exporting, scratch::Scratch};
 use super::{
     codec, env,
     otlp::{Endpoint, Signal},
@@ -54,21 +55,6 @@ enum Interception {
 thread_local! {
     static INTERCEPTION: Cell<Interception> = const { Cell::new(Interception::None) };
     static SITTING_OUT: Cell<bool> = const { Cell::new(false) };
-    static SCRATCH: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
-
-/// Lends out an empty buffer that this thread keeps.
-pub(super) fn with_scratch<T>(work: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-    /// A buffer that one huge span has grown is not kept.
-    const KEPT: usize = 64 << 10;
-
-    let mut scratch = SCRATCH.try_with(RefCell::take).unwrap_or_default();
-    let result = work(&mut scratch);
-    if scratch.capacity() <= KEPT {
-        scratch.clear();
-        let _ = SCRATCH.try_with(|kept| kept.replace(scratch));
-    }
-    result
 }
 
 impl Processor {
@@ -140,13 +126,12 @@ impl Processor {
     }
 
     pub(super) fn encode(&self, resource: &Arc<[u8]>, span: &SpanData, note: bool) {
-        with_scratch(|bytes| {
-            codec::encode_scope(&span.instrumentation_scope, bytes);
-            let scope_len = bytes.len();
-            codec::encode_span(span, self.0.value_limit.filter(|_| !note), bytes);
-            let (scope, span) = bytes.split_at(scope_len);
-            self.push_record(resource, Record { scope, span }, note);
-        });
+        let mut bytes = Scratch::take();
+        codec::encode_scope(&span.instrumentation_scope, &mut bytes);
+        let scope_len = bytes.len();
+        codec::encode_span(span, self.0.value_limit.filter(|_| !note), &mut bytes);
+        let (scope, span) = bytes.split_at(scope_len);
+        self.push_record(resource, Record { scope, span }, note);
     }
 
     pub(super) fn push_record(&self, resource: &Arc<[u8]>, record: Record<'_>, note: bool) {

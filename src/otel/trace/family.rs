@@ -6,14 +6,17 @@ use std::{
     time::SystemTime,
 };
 
-use opentelemetry::trace::{Span as _, SpanContext, SpanId};
-use opentelemetry_sdk::trace::{Span, SpanData};
+use opentelemetry::{
+    Context,
+    trace::{Span as _, SpanBuilder, SpanContext, SpanId, Tracer as _},
+};
+use opentelemetry_sdk::trace::{SdkTracer, Span, SpanData};
 
 use crate::{
     note::Note,
     otel::{Processor, noted},
     recorder::spans::Cell,
-    sync::Mutex,
+    sync::{Brief, Mutex},
 };
 
 /// A span that has not ended, and its record for the supervisor.
@@ -24,22 +27,27 @@ pub(super) struct Open {
 }
 
 impl Open {
+    /// Boxed, because a span is some 350 bytes and is moved several times.
+    #[inline(always)]
+    pub(super) fn start(tracer: &SdkTracer, builder: SpanBuilder, parent: &Context) -> Box<Self> {
+        Box::new(Self { span: tracer.build_with_context(builder, parent), cell: None })
+    }
+
     /// The cell goes last, so that at every moment the recorder has the span open or finished.
-    pub(super) fn end(mut self, at: SystemTime) {
+    pub(super) fn end(mut self: Box<Self>, at: SystemTime) {
         self.span.end_with_timestamp(at);
     }
 
     /// Ends the span, and lets `export` have its data in place of the queue. `None` if it had none.
-    pub(super) fn end_into(mut self, at: SystemTime, export: impl FnOnce(Option<SpanData>)) {
+    pub(super) fn end_into(mut self: Box<Self>, at: SystemTime, export: impl FnOnce(Option<SpanData>)) {
         export(Processor::intercept(|| self.span.end_with_timestamp(at)));
-        drop(self.cell);
     }
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Members {
-    pub(super) server: Option<Open>,
-    children: Vec<Option<Open>>,
+    pub(super) server: Option<Box<Open>>,
+    children: Vec<Option<Box<Open>>>,
     vacant: Vec<usize>,
     /// From this time on, the spans here are the note's to end.
     pub(super) interrupted: Option<SystemTime>,
@@ -53,8 +61,7 @@ pub(super) struct Members {
 
 impl Members {
     /// Gives the child back if the request has been interrupted already.
-    #[allow(clippy::result_large_err, reason = "boxing it would cost an allocation")]
-    pub(super) fn add(&mut self, child: Open) -> Result<usize, (Open, SystemTime)> {
+    pub(super) fn add(&mut self, child: Box<Open>) -> Result<usize, (Box<Open>, SystemTime)> {
         if let Some(at) = self.interrupted {
             return Err((child, at));
         }
@@ -67,17 +74,22 @@ impl Members {
     }
 
     pub(super) fn child(&mut self, place: usize) -> Option<&mut Open> {
-        self.children.get_mut(place)?.as_mut()
+        self.children.get_mut(place)?.as_deref_mut()
     }
 
-    pub(super) fn remove(&mut self, place: usize) -> Option<Open> {
+    pub(super) fn remove(&mut self, place: usize) -> Option<Box<Open>> {
         let child = self.children.get_mut(place).filter(|_| self.interrupted.is_none())?.take()?;
-        self.vacant.push(place);
+        // Spans mostly close in the reverse of the order they opened in.
+        if place + 1 == self.children.len() {
+            self.children.pop();
+        } else {
+            self.vacant.push(place);
+        }
         Some(child)
     }
 
-    pub(super) fn take_children(&mut self) -> Vec<Open> {
-        self.children.drain(..).flatten().collect()
+    pub(super) fn take_children(&mut self) -> Vec<Option<Box<Open>>> {
+        std::mem::take(&mut self.children)
     }
 }
 
@@ -86,19 +98,19 @@ pub(super) struct Family {
     /// The server span's.
     pub(super) context: SpanContext,
     pub(super) parent: SpanId,
-    pub(super) members: Mutex<Members>,
+    pub(super) members: Brief<Members>,
 }
 
 /// Server spans that other instrumentation started, until the layer inside it adopts them.
 static FOREIGN: Mutex<BTreeMap<[u8; 8], Weak<Family>>> = Mutex::new(BTreeMap::new());
 
 impl Family {
-    pub(super) fn new(server: Open, parent: SpanId) -> Arc<Self> {
+    pub(super) fn new(server: Box<Open>, parent: SpanId) -> Arc<Self> {
         let context = server.span.span_context().clone();
         Arc::new(Self {
             context,
             parent,
-            members: Mutex::new(Members { server: Some(server), ..Members::default() }),
+            members: Brief::new(Members { server: Some(server), ..Members::default() }),
         })
     }
 
@@ -114,6 +126,9 @@ impl Family {
     /// Ends the children that were closed by a panic which the handler caught.
     pub(super) fn end_unwound(&self) {
         let mut members = self.members.lock();
+        if members.unwound.is_empty() {
+            return;
+        }
         let unwound = std::mem::take(&mut members.unwound);
         let children: Vec<_> =
             unwound.into_iter().filter_map(|(place, at)| Some((members.remove(place)?, at))).collect();

@@ -4,17 +4,13 @@ mod family;
 mod request;
 mod tracer;
 
-use opentelemetry::{InstrumentationScope, propagation::TextMapPropagator, trace::TracerProvider};
+use opentelemetry::{propagation::TextMapPropagator, trace::TracerProvider};
 use opentelemetry_sdk::trace::SdkTracerProvider;
 pub(super) use request::start;
 pub(super) use tracer::Provider;
 pub use tracer::{Span, Tracer};
 
-use super::{Processor, metrics::Metrics};
-
-pub(super) fn scope() -> InstrumentationScope {
-    InstrumentationScope::builder("lastwords").with_version(env!("CARGO_PKG_VERSION")).build()
-}
+use super::{Processor, conventions, metrics::Metrics};
 
 /// What every traced request uses.
 pub(super) struct Tracing {
@@ -34,7 +30,7 @@ impl Tracing {
         propagator: impl TextMapPropagator + Send + Sync + 'static,
         metrics: Option<Metrics>,
     ) -> &'static Self {
-        let tracer = Provider(provider.clone(), processor.clone()).tracer_with_scope(scope());
+        let tracer = Provider(provider.clone(), processor.clone()).tracer_with_scope(conventions::scope());
         Box::leak(Box::new(Self { provider, processor, metrics, tracer, propagator: Box::new(propagator) }))
     }
 }

@@ -2,13 +2,13 @@
 
 use std::{
     any::Any,
-    sync::{Arc, Once, OnceLock},
+    cell::RefCell,
+    sync::{Arc, Once},
     time::{Duration, SystemTime},
 };
 
-use http::HeaderMap;
 use opentelemetry::{
-    Context, KeyValue,
+    Context, ContextGuard, KeyValue,
     propagation::Extractor,
     trace::{Span as _, SpanBuilder, SpanKind, Status, TraceContextExt},
 };
@@ -16,38 +16,43 @@ use opentelemetry_semantic_conventions::attribute as key;
 
 use super::{
     Span, Tracing,
-    family::Family,
+    family::{Family, Open},
     tracer::{self, HANDOFF},
 };
 use crate::{
     flight::Ticket,
+    head::Head,
     log,
     note::{Cause, METHODS, Note, TraceIds},
     otel::{
-        conventions::{self, Identity, Route},
-        export,
+        conventions::{self, Details, Identity, Route},
+        export::Scratch,
         metrics::Measured,
         noted,
     },
-    state::sink::{Head, Outcome, Trace},
+    state::sink::{Outcome, Peer, Trace},
 };
 
 /// Room for every attribute that an ordinary server span gets.
 const ATTRIBUTES: usize = 12;
 
+/// Cheaper to set than the standard library's, which each request would do twice.
+type SpinOnce<T> = spin::once::Once<T, spin::Yield>;
+
 struct RequestTrace {
     tracing: &'static Tracing,
+    ids: TraceIds,
     family: Arc<Family>,
     /// Other instrumentation started the server span, and will end it.
     adopted: bool,
     /// The caller's context, and this family.
     parent: Context,
-    scope: OnceLock<Scope>,
+    scope: SpinOnce<Scope>,
     started: SystemTime,
     method: usize,
     scheme: &'static str,
     grpc: bool,
-    route: OnceLock<&'static Route>,
+    route: SpinOnce<&'static Route>,
 }
 
 /// How the server span becomes the current one.
@@ -57,16 +62,20 @@ struct Scope {
     context: Option<Context>,
 }
 
+thread_local! {
+    /// For each [`Scope`] with a context that this thread is inside.
+    static ATTACHED: RefCell<Vec<ContextGuard>> = const { RefCell::new(Vec::new()) };
+}
+
 /// The family of the request whose code this thread is running.
 pub(super) fn current_family() -> Option<Arc<Family>> {
     let trace: Arc<dyn Any + Send + Sync> = Ticket::current()?.with(|entry| entry.trace.clone())??;
     Some(trace.downcast_ref::<RequestTrace>()?.family.clone())
 }
 
-pub(crate) fn start(tracing: &'static Tracing, head: &Head<'_>) -> Arc<dyn Trace> {
-    let facts = &head.facts;
-    let identity =
-        Identity { method: facts.method, route: Route::of(facts.route), path: facts.path, grpc: facts.grpc };
+pub(crate) fn start(tracing: &'static Tracing, head: &Head<'_>, peer: Option<&Peer>) -> Arc<dyn Trace> {
+    let (method, grpc) = (head.method_index(), head.known.grpc);
+    let identity = Identity { method, route: Route::of(head.route), path: head.uri.path(), grpc };
     let (current, started) = (Context::current(), SystemTime::now());
     let outer =
         current.has_active_span().then(|| Family::claim(current.span().span_context().span_id())).flatten();
@@ -74,76 +83,82 @@ pub(crate) fn start(tracing: &'static Tracing, head: &Head<'_>) -> Arc<dyn Trace
     let (family, mut parent) = match outer {
         Some(family) => (family, current),
         None => {
-            let parent = tracing.propagator.extract_with_context(&current, &Headers(head.headers));
-            (open(tracing, head, identity, &parent, started), parent)
+            let parent = tracing.propagator.extract_with_context(&current, &Headers(head));
+            (open(tracing, head, peer, identity, &parent, started), parent)
         }
     };
     if family.context.is_sampled() {
         parent = parent.with_value(family.clone());
     }
-    let route = identity.route.map_or_else(OnceLock::new, OnceLock::from);
-    let (method, scheme, grpc) = (facts.method, conventions::scheme(head), facts.grpc);
     Arc::new(RequestTrace {
         tracing,
+        ids: TraceIds {
+            trace: u128::from_be_bytes(family.context.trace_id().to_bytes()),
+            span: u64::from_be_bytes(family.context.span_id().to_bytes()),
+            parent: u64::from_be_bytes(family.parent.to_bytes()),
+        },
         family,
         adopted,
         parent,
-        scope: OnceLock::new(),
+        scope: SpinOnce::new(),
         started,
         method,
-        scheme,
+        scheme: conventions::scheme(head, peer),
         grpc,
-        route,
+        route: identity.route.map_or_else(SpinOnce::new, SpinOnce::initialized),
     })
 }
 
+#[inline]
 fn open(
     tracing: &Tracing,
     head: &Head<'_>,
+    peer: Option<&Peer>,
     identity: Identity<'_>,
     parent: &Context,
     started: SystemTime,
 ) -> Arc<Family> {
+    let (tracer, name) = (&tracing.tracer, identity.name());
     let mut attributes = Vec::with_capacity(ATTRIBUTES);
     identity.add_attributes(&mut attributes);
-    let bare = SpanBuilder::from_name(identity.name()).with_kind(SpanKind::Server).with_start_time(started);
-    let mut span = SpanBuilder { attributes: Some(attributes), ..bare.clone() }
-        .start_with_context(&tracing.tracer.sdk, parent);
+    let builder = SpanBuilder {
+        name: name.clone(),
+        span_kind: Some(SpanKind::Server),
+        start_time: Some(started),
+        attributes: Some(attributes),
+        ..SpanBuilder::default()
+    };
+    let mut open = Open::start(&tracer.sdk, builder, parent);
     let parent = parent.span();
-    let open = export::with_scratch(|opening| {
-        if span.is_recording() {
-            // The record leaves out what the request's card has.
-            let mut details = Vec::with_capacity(ATTRIBUTES);
-            conventions::add_details(head, &mut details);
-            tracing.tracer.opening(&bare, &details, opening);
-            span.set_attributes(details);
-        }
-        tracing.tracer.record(span, parent.span_context(), opening)
-    });
+    if open.span.is_recording() {
+        // The record leaves out what the request's card has.
+        let mut details = Details::new();
+        conventions::add_details(head, peer, &mut details);
+        let mut opening = Scratch::take();
+        tracer.opening(&name, &SpanKind::Server, started, &details, &mut opening);
+        tracer.record(&mut open, parent.span_context(), &mut opening);
+        details.drain(..).for_each(|detail| open.span.set_attribute(detail));
+    }
     Family::new(open, parent.span_context().span_id())
 }
 
 impl RequestTrace {
-    /// Makes the `tracing` span, and has the tracer give it the server span when it is first entered.
-    fn first_scope(&self, work: &mut dyn FnMut()) {
+    /// Makes and enters the `tracing` span, which the tracer then gives the server span.
+    fn enter_first(&self) -> Scope {
         if self.adopted {
-            self.scope
-                .get_or_init(|| Scope { span: tracing::Span::none(), context: Some(self.parent.clone()) });
-            return self.scope(work);
+            return Scope { span: tracing::Span::none(), context: Some(self.parent.clone()) };
         }
         let span = {
             let _parent = self.parent.clone().attach();
             tracing::info_span!(target: "lastwords", "request")
         };
         HANDOFF.set(Some(self.family.clone()));
-        let _entered = span.enter();
+        span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
         let context = HANDOFF.take().map(|family| self.parent.with_span(Span::of_server(family)));
         if context.is_some() {
             warn_if_no_layer(&span);
         }
-        let scope = self.scope.get_or_init(|| Scope { span: span.clone(), context });
-        let _attached = scope.context.clone().map(Context::attach);
-        work();
+        Scope { span, context }
     }
 
     fn measure(&self, status: Option<http::StatusCode>, error: Option<&'static str>, duration: Duration) {
@@ -182,24 +197,38 @@ fn warn_if_no_layer(span: &tracing::Span) {
 }
 
 impl Trace for RequestTrace {
-    fn ids(&self) -> Option<TraceIds> {
-        let context = &self.family.context;
-        context.is_valid().then(|| TraceIds {
-            trace: u128::from_be_bytes(context.trace_id().to_bytes()),
-            span: u64::from_be_bytes(context.span_id().to_bytes()),
-            parent: u64::from_be_bytes(self.family.parent.to_bytes()),
-        })
+    fn ids(&self) -> &TraceIds {
+        &self.ids
     }
 
-    fn scope(&self, work: &mut dyn FnMut()) {
-        let Some(scope) = self.scope.get() else { return self.first_scope(work) };
-        let _entered = scope.span.enter();
-        let _attached = scope.context.clone().map(Context::attach);
-        work();
+    fn enter(&self) {
+        let scope = match self.scope.get() {
+            Some(scope) => {
+                scope.span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
+                scope
+            }
+            None => {
+                let scope = self.enter_first();
+                self.scope.call_once(|| scope)
+            }
+        };
+        if let Some(context) = &scope.context {
+            let attached = context.clone().attach();
+            ATTACHED.with_borrow_mut(|all| all.push(attached));
+        }
+    }
+
+    fn exit(&self) {
+        let Some(scope) = self.scope.get() else { return };
+        if scope.context.is_some() {
+            drop(ATTACHED.with_borrow_mut(Vec::pop));
+        }
+        scope.span.with_subscriber(|(id, subscriber)| subscriber.exit(id));
     }
 
     fn set_route(&self, route: &str) {
-        let Some(route) = Route::of(route).filter(|route| self.route.set(route).is_ok()) else { return };
+        let Some(route) = Route::of(route).filter(|_| !self.route.is_completed()) else { return };
+        self.route.call_once(|| route);
         if let Some(server) =
             self.family.members.lock().server.as_mut().filter(|_| !self.adopted && !self.grpc)
         {
@@ -235,6 +264,7 @@ impl Trace for RequestTrace {
         let processor = &self.tracing.processor;
         let mut open: Vec<_> = children
             .into_iter()
+            .flatten()
             .filter_map(|child| tracer::interrupt(child, note.at, processor, forced))
             .collect();
         open.sort();
@@ -269,18 +299,22 @@ impl Trace for RequestTrace {
     }
 }
 
-struct Headers<'a>(&'a HeaderMap);
+struct Headers<'a>(&'a Head<'a>);
 
 impl Extractor for Headers<'_> {
     fn get(&self, name: &str) -> Option<&str> {
-        // Walking a request's few headers costs less than parsing and hashing the name.
-        let (_, value) = self.0.iter().find(|(found, _)| found.as_str().eq_ignore_ascii_case(name))?;
-        let value = value.to_str().ok()?.trim();
+        let value = match name {
+            "traceparent" => self.0.known.traceparent,
+            "tracestate" => self.0.known.tracestate,
+            "baggage" => self.0.known.baggage,
+            _ => self.0.headers.get(name),
+        };
+        let value = value?.to_str().ok()?.trim();
         (name != "traceparent" || is_traceparent(value)).then_some(value)
     }
 
     fn keys(&self) -> Vec<&str> {
-        self.0.keys().map(http::HeaderName::as_str).collect()
+        self.0.headers.keys().map(http::HeaderName::as_str).collect()
     }
 }
 

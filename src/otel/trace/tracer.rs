@@ -13,7 +13,11 @@ use super::{
     request,
 };
 use crate::{
-    otel::{Processor, codec, export, noted},
+    otel::{
+        Processor, codec,
+        export::{self, Scratch},
+        noted,
+    },
     recorder::spans::{CELL_ROOM, Cell, FRAMING, Record},
 };
 
@@ -46,42 +50,48 @@ pub struct Tracer {
 impl Tracer {
     /// The first part of an open span's record. The SDK gives no cheap way to read a span back, so this
     /// is made before it gets the builder.
-    pub(super) fn opening(&self, builder: &SpanBuilder, attributes: &[KeyValue], out: &mut Vec<u8>) {
+    #[inline]
+    pub(super) fn opening(
+        &self,
+        name: &str,
+        kind: &SpanKind,
+        start: SystemTime,
+        attributes: &[KeyValue],
+        out: &mut Vec<u8>,
+    ) {
         if self.processor.records() {
             let room = CELL_ROOM.saturating_sub(FRAMING + self.scope.len() + codec::IDS_LEN);
-            let kind = builder.span_kind.as_ref().unwrap_or(&SpanKind::Internal);
-            codec::encode_opening(
-                &builder.name,
-                kind,
-                builder.start_time.unwrap_or_else(SystemTime::now),
-                attributes,
-                room,
-                out,
-            );
+            codec::encode_opening(name, kind, start, attributes, room, out);
         }
     }
 
     /// Completes the record that `opening` began.
-    pub(super) fn record(
-        &self,
-        span: opentelemetry_sdk::trace::Span,
-        parent: &SpanContext,
-        opening: &mut Vec<u8>,
-    ) -> Open {
-        let cell = (span.span_context().is_sampled() && !opening.is_empty()).then(|| {
-            codec::encode_ids(span.span_context(), parent, opening);
-            Cell::new(Record { scope: &self.scope, span: opening })
-        });
-        Open { span, cell: cell.flatten() }
+    #[inline]
+    pub(super) fn record(&self, open: &mut Open, parent: &SpanContext, opening: &mut Vec<u8>) {
+        if open.span.span_context().is_sampled() && !opening.is_empty() {
+            codec::encode_ids(open.span.span_context(), parent, opening);
+            open.cell = Cell::new(Record { scope: &self.scope, span: opening });
+        }
     }
 
-    fn open(&self, builder: SpanBuilder, parent: &Context) -> Open {
-        export::with_scratch(|opening| {
-            self.opening(&builder, builder.attributes.as_deref().unwrap_or_default(), opening);
-            self.record(builder.start_with_context(&self.sdk, parent), parent.span().span_context(), opening)
-        })
+    #[inline(always)]
+    fn open(&self, builder: SpanBuilder, parent: &Context) -> Box<Open> {
+        let mut opening = Scratch::take();
+        let kind = builder.span_kind.as_ref().unwrap_or(&SpanKind::Internal);
+        let start = builder.start_time.unwrap_or_else(SystemTime::now);
+        self.opening(
+            &builder.name,
+            kind,
+            start,
+            builder.attributes.as_deref().unwrap_or_default(),
+            &mut opening,
+        );
+        let mut open = Open::start(&self.sdk, builder, parent);
+        self.record(&mut open, parent.span().span_context(), &mut opening);
+        open
     }
 
+    #[inline(always)]
     fn child(&self, builder: SpanBuilder, parent: &Context, family: Arc<Family>) -> Span {
         let started = builder.start_time;
         let child = self.open(builder, parent);
@@ -101,7 +111,7 @@ impl Tracer {
 
 /// Ends a child span as one that was open when its request ended at `at`, and returns its name and start.
 pub(super) fn interrupt(
-    child: Open,
+    child: Box<Open>,
     at: SystemTime,
     processor: &Processor,
     forced: bool,

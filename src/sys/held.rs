@@ -1,0 +1,42 @@
+//! A value that a closure can take through a reference, with no more copying than a plain move.
+
+use std::mem::ManuallyDrop;
+
+/// Like an `Option`, which keeps its tag inside the value and so copies it twice more. For a request
+/// that is a third of the layer's time.
+pub(crate) struct Held<T> {
+    value: ManuallyDrop<T>,
+    here: bool,
+}
+
+impl<T> Held<T> {
+    #[inline(always)]
+    pub(crate) fn new(value: T) -> Self {
+        Self { value: ManuallyDrop::new(value), here: true }
+    }
+
+    /// # Panics
+    /// As does any other use, if the value has been taken.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> T {
+        assert!(self.here);
+        self.here = false;
+        // SAFETY: it was here, and with `here` cleared nothing reads or drops it again.
+        unsafe { ManuallyDrop::take(&mut self.value) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn get(&mut self) -> &mut T {
+        assert!(self.here);
+        &mut self.value
+    }
+}
+
+impl<T> Drop for Held<T> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        if self.here {
+            drop(self.take());
+        }
+    }
+}
