@@ -3,7 +3,11 @@
 use std::{
     iter,
     panic::{self, AssertUnwindSafe},
-    sync::{Arc, LazyLock, Once, mpsc},
+    sync::{
+        Arc, LazyLock, Once,
+        atomic::{AtomicU64, Ordering},
+        mpsc,
+    },
     thread,
     time::Duration,
 };
@@ -11,6 +15,7 @@ use std::{
 use tracing::Level;
 
 use crate::{
+    clock::{self, MILLISECOND, Nanos},
     flight::case::Case,
     log,
     note::{Cause, Note},
@@ -20,6 +25,11 @@ use crate::{
 };
 
 const REST: Duration = Duration::from_millis(2);
+/// The longest that notes wait for a crowd of requests to be answered first.
+const GIVE_WAY: Nanos = 200 * MILLISECOND;
+
+/// Relaxed: a hint.
+static CROWDED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 pub(crate) type Job = Box<dyn FnOnce(&mut Symbols) + Send>;
 
@@ -29,7 +39,11 @@ static JOBS: LazyLock<mpsc::Sender<Job>> = LazyLock::new(|| {
     sync::spawn("reporter", move || {
         let mut symbols = Symbols::default();
         while let Ok(first) = jobs.recv() {
+            let latest = clock::now() + GIVE_WAY;
             for job in iter::once(first).chain(jobs.try_iter()) {
+                while clock::now() < CROWDED_UNTIL.load(Ordering::Relaxed).min(latest) {
+                    thread::sleep(REST);
+                }
                 // The application's code may panic, and the next note must still go out.
                 let _ = panic::catch_unwind(AssertUnwindSafe(|| job(&mut symbols)));
             }
@@ -47,6 +61,12 @@ pub(crate) fn run(job: impl FnOnce(&mut Symbols) + Send + 'static) {
     let _ = JOBS.send(Box::new(job));
 }
 
+/// Leaves the processors to the threads that answer, for a while. The requests' cards stand in for
+/// their notes meanwhile.
+pub(crate) fn give_way(until: Nanos) {
+    CROWDED_UNTIL.store(until, Ordering::Relaxed);
+}
+
 /// Reads the program's debug information ahead of the first note. A worker that is never slow never does.
 pub(crate) fn warm() {
     static WARMED: Once = Once::new();
@@ -56,7 +76,8 @@ pub(crate) fn warm() {
 pub(crate) fn submit(case: Case) {
     let retiring = case.retires.then(|| case.worker.clone());
     run(move |symbols| {
-        let Case { mut note, capture, trace, worker, grave, retires, claim: _claim, .. } = case;
+        let Case { mut note, capture, trace, worker, grave, retires, claim, .. } = case;
+        note.request = claim.request();
         capture.write(&mut note, symbols, || is_pressed(&worker));
         // The log gets the note even if a span processor of the application's panics over it.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| match trace {
@@ -82,6 +103,7 @@ pub(crate) fn is_pressed(worker: &WorkerState) -> bool {
 pub(crate) fn submit_quietly(mut case: Case) {
     let follows = case.follows;
     let deliver = move || {
+        case.note.request = case.claim.request();
         case.trace.iter().for_each(|trace| trace.note(&mut case.note, false));
         observe(&case.worker, &Arc::new(case.note));
         drop(case.claim);

@@ -9,13 +9,14 @@ use super::{
 use crate::{
     budget::Fault,
     clock::NEVER,
-    note::{Cause, Note},
+    note::{Cause, Note, RequestInfo},
     reply::Verdict,
     stack::Capture,
     state::{WorkerState, sink::Trace},
 };
 
 pub(crate) struct Case {
+    /// Without its request, which stays on the card until the note is delivered.
     pub(crate) note: Note,
     pub(crate) capture: Capture,
     pub(crate) trace: Option<Arc<dyn Trace>>,
@@ -37,7 +38,7 @@ impl Case {
     pub(crate) fn open(slot: &'static Slot, entry: &mut Entry, cause: Cause) -> Self {
         let (worker, grave) = (entry.worker().clone(), entry.is_grave(cause));
         let now = worker.now();
-        let mut note = Note::new(cause, entry.card.request(), entry.elapsed());
+        let mut note = Note::new(cause, None, entry.elapsed());
         note.budget = entry.allowed();
         note.wait = entry.wait();
         note.worker_index = worker.index.unwrap_or(0);
@@ -68,6 +69,12 @@ impl Case {
             follows: entry.cases > 1,
             claim: Claim(slot),
         }
+    }
+}
+
+impl Claim {
+    pub(crate) fn request(&self) -> Option<RequestInfo> {
+        self.0.entry.lock().card.request()
     }
 }
 

@@ -1,6 +1,6 @@
 //! A note as span data: the same for a sampled request, an unsampled one and a dead worker's.
 
-use std::{collections::HashSet, time::SystemTime};
+use std::time::SystemTime;
 
 use opentelemetry::{
     KeyValue,
@@ -8,6 +8,7 @@ use opentelemetry::{
 };
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 use opentelemetry_semantic_conventions::attribute as key;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use super::conventions::{self, Identity, Route};
 use crate::note::{Cause, METHODS, Note};
@@ -56,7 +57,7 @@ pub(super) fn server_span(note: &Note, recorded: Option<SpanData>) -> SpanData {
 }
 
 pub(super) fn drop_repeats(span: &mut SpanData) {
-    let mut seen = HashSet::with_capacity(span.attributes.len());
+    let mut seen = FxHashSet::with_capacity_and_hasher(span.attributes.len(), FxBuildHasher);
     span.attributes.retain(|attribute| seen.insert(attribute.key.clone()));
 }
 

@@ -12,9 +12,9 @@ use std::{
     time::Duration,
 };
 
-use axum::{Router, extract::ConnectInfo};
+use axum::{Router, body::Body, extract::ConnectInfo};
 use http::{Extensions, Request, Response, StatusCode};
-use hyper::body::Incoming;
+use hyper::body::{Body as _, Incoming};
 use hyper_util::{rt::TokioIo, server::conn::auto};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
@@ -28,7 +28,7 @@ use super::{
     exchange::Exchange,
     line::{Connection, Line},
     response::{Responding, Sending},
-    routes::{Lease, Routes},
+    routes::{Handler, Lease, Routes},
     socket::Stream,
 };
 use crate::{
@@ -139,7 +139,7 @@ async fn drive<F: Future>(
         });
         let direct = line.runs_handlers.load(Ordering::Relaxed);
         let mut relayed = Context::from_waker(if direct { cx.waker() } else { relay });
-        if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
+        if let Poll::Ready(output) = line.take_turn(|| work.as_mut().poll(&mut relayed)) {
             return Poll::Ready(Some(output));
         }
         // A task's waker never changes, so the rest is polled only when it has something to say.
@@ -157,7 +157,7 @@ async fn drive<F: Future>(
         let decision = line.usage.lock().decide(now, line.is_unflushed(), limits, drain);
         if !matches!(decision, Decision::Serve(_)) && !std::mem::replace(&mut wound, true) {
             wind(work.as_mut());
-            if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
+            if let Poll::Ready(output) = line.take_turn(|| work.as_mut().poll(&mut relayed)) {
                 return Poll::Ready(Some(output));
             }
             // That poll may have read a request, so decide again.
@@ -237,6 +237,14 @@ impl hyper::service::Service<Request<Incoming>> for Requests {
         }
         // The usual request has none of its own, and then this is a move.
         request.extensions_mut().extend(self.extensions.clone());
-        Responding::new(self.router.borrow_mut().call(request), self.routes.clone(), token)
+        // An empty body needs no box, and on HTTP/2 no lock that the connection shares.
+        let has_body = !request.body().is_end_stream();
+        let request = request.map(|body| if has_body { Body::new(body) } else { Body::empty() });
+        let route = self.router.borrow_mut().call(request);
+        Responding::new(
+            Handler { route, start: Some((self.routes.clone(), token.0.clone())) },
+            has_body,
+            token,
+        )
     }
 }

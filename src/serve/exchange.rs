@@ -57,6 +57,7 @@ impl Exchange {
         let mut usage = line.usage.lock();
         (usage.http2, usage.head_since, usage.listened) = (http2, NEVER, false);
         usage.open += 1;
+        line.heard.store(false, Ordering::Relaxed);
         Token(Arc::new(Self {
             line: line.clone(),
             http2,
@@ -133,6 +134,7 @@ impl Exchange {
         let begun = matches!(std::mem::replace(&mut *self.answer.lock(), Answer::Unwanted), Answer::Begun);
         let mut usage = self.line.usage.lock();
         usage.open -= 1;
+        self.line.heard.store(false, Ordering::Relaxed);
         usage.quiet_since = clock::now();
         if begun && self.subscribed.load(Ordering::Relaxed) {
             usage.listening -= 1;

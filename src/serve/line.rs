@@ -6,18 +6,19 @@ use std::{
     pin::Pin,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
     task::{Context, Poll, Waker},
 };
 
+use arrayvec::ArrayVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::{closing::Usage, socket::Stream};
 use crate::{
     clock,
     state::{Hold, Holder, WorkerState, sink::Peer},
-    sync::{Brief, Mutex},
+    sync::Brief,
     sys,
 };
 
@@ -27,7 +28,7 @@ const SMALL_WRITE: usize = 2048;
 pub(super) struct Line {
     pub(super) worker: Arc<WorkerState>,
     pub(super) peer: Peer,
-    pub(super) wire: Mutex<Wire>,
+    pub(super) wire: Brief<Wire>,
     pub(super) usage: Brief<Usage>,
     /// The connection's task.
     pub(super) task: OnceLock<Waker>,
@@ -36,6 +37,10 @@ pub(super) struct Line {
     unflushed: AtomicBool,
     /// A request has shown that handlers run in the connection's own task. Relaxed: that task's alone.
     pub(super) runs_handlers: AtomicBool,
+    /// How often that task has been polled. Relaxed, for the same reason.
+    turn: AtomicU64,
+    /// Bytes have come in during this turn, since a request last began or ended. Relaxed, likewise.
+    pub(super) heard: AtomicBool,
 }
 
 /// Locked around each system call, which is how the watchdog's write cannot fall inside another.
@@ -55,12 +60,30 @@ impl Line {
         Connection(Arc::new(Self {
             worker: worker.clone(),
             peer,
-            wire: Mutex::new(wire),
+            wire: Brief::new(wire),
             usage,
             task: OnceLock::new(),
             unflushed: AtomicBool::new(false),
             runs_handlers: AtomicBool::new(false),
+            turn: AtomicU64::new(0),
+            heard: AtomicBool::new(false),
         }))
+    }
+
+    #[inline]
+    pub(super) fn turn(&self) -> u64 {
+        self.turn.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn take_turn<T>(&self, poll: impl FnOnce() -> T) -> T {
+        self.turn.store(self.turn() + 1, Ordering::Relaxed);
+        let polled = poll();
+        if self.heard.load(Ordering::Relaxed) {
+            self.heard.store(false, Ordering::Relaxed);
+            self.usage.lock().heard(clock::now);
+        }
+        polled
     }
 
     #[inline]
@@ -131,7 +154,7 @@ impl AsyncRead for Connection {
         let before = buffer.filled().len();
         let polled = self.0.wire.lock().io(|stream| stream.poll_read(cx, buffer));
         if buffer.filled().len() > before {
-            self.0.usage.lock().heard(clock::now);
+            self.0.heard.store(true, Ordering::Relaxed);
         }
         polled
     }
@@ -147,12 +170,11 @@ impl AsyncWrite for Connection {
         cx: &mut Context<'_>,
         parts: &[io::IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        let mut joined = [0; SMALL_WRITE];
-        let Some(joined) = joined.get_mut(..parts.iter().map(|part| part.len()).sum()) else {
-            return self.write(|stream| stream.poll_write_vectored(cx, parts));
-        };
-        io::Write::write_vectored(&mut &mut *joined, parts)?;
-        self.poll_write(cx, joined)
+        let mut joined = ArrayVec::<u8, SMALL_WRITE>::new();
+        match parts.iter().try_for_each(|part| joined.try_extend_from_slice(part)) {
+            Ok(()) => self.write(|stream| stream.poll_write(cx, &joined)),
+            Err(_) => self.write(|stream| stream.poll_write_vectored(cx, parts)),
+        }
     }
 
     fn is_write_vectored(&self) -> bool {

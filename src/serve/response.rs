@@ -6,30 +6,27 @@ use std::{
     task::{Context, Poll, ready},
 };
 
-use axum::{body::Body, response::IntoResponse, routing::future::RouteFuture};
+use axum::{body::Body, response::IntoResponse};
 use bytes::{Buf, Bytes};
 use http::{HeaderValue, Response, StatusCode, header};
 use http_body::{Frame, SizeHint};
-use pin_project::pin_project;
 use tokio::task::JoinHandle;
 
 use super::{
     apart::{Apart, Streams},
     exchange::Token,
-    routes::{Handler, Lease},
+    routes::Handler,
 };
 
-#[pin_project]
 pub(super) struct Responding {
-    #[pin]
     handler: Place,
     token: Option<Token>,
 }
 
-#[pin_project(project = PlaceProjection)]
-#[allow(clippy::large_enum_variant, reason = "boxing would cost each request an allocation")]
 enum Place {
-    Here(#[pin] Handler),
+    /// With the connection's turn in which it has been polled already, or 0.
+    Here(Box<Handler>, u64),
+    Answered(Option<Response<Body>>),
     /// With its task, unless it shares the stream's.
     Apart {
         _task: Option<Task>,
@@ -46,24 +43,29 @@ impl Drop for Task {
 }
 
 impl Responding {
-    #[inline]
-    pub(super) fn new(route: RouteFuture<Infallible>, routes: Lease, token: Token) -> Self {
+    #[inline(always)]
+    pub(super) fn new(mut handler: Handler, has_body: bool, token: Token) -> Self {
         let exchange = &token.0;
-        let handler = Handler { route, start: Some((routes, exchange.clone())) };
         let handler = if exchange.http2 {
             Streams::stage(Apart::new(handler, exchange.clone()));
             Place::Apart { _task: None }
         } else if exchange.is_apart() {
             Place::Apart { _task: Some(Task(tokio::spawn(Apart::new(handler, exchange.clone())))) }
+        } else if let Some(task) = exchange.line.task.get().filter(|_| !has_body) {
+            // hyper reads again before it polls this, and needs a new buffer for that unless the
+            // handler has let go of the request's head.
+            match Pin::new(&mut handler).poll(&mut Context::from_waker(task)) {
+                Poll::Ready(Ok(response)) => Place::Answered(Some(response)),
+                Poll::Pending => Place::Here(Box::new(handler), exchange.line.turn()),
+            }
         } else {
-            Place::Here(handler)
+            Place::Here(Box::new(handler), 0)
         };
         Self { handler, token: Some(token) }
     }
 
     pub(super) fn refusal(status: StatusCode, token: Token) -> Self {
-        token.0.leave(status.into_response());
-        Self { handler: Place::Apart { _task: None }, token: Some(token) }
+        Self { handler: Place::Answered(Some(status.into_response())), token: Some(token) }
     }
 }
 
@@ -72,11 +74,13 @@ impl Future for Responding {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
+        let this = self.get_mut();
         let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
-        let Ok(mut response) = match this.handler.project() {
-            PlaceProjection::Here(handler) => ready!(handler.poll(cx)),
-            PlaceProjection::Apart { .. } => match exchange.left_response(cx.waker()) {
+        let Ok(mut response) = match &mut this.handler {
+            Place::Here(_, polled_in) if *polled_in == exchange.line.turn() => return Poll::Pending,
+            Place::Here(handler, _) => ready!(Pin::new(handler).poll(cx)),
+            Place::Answered(response) => Ok(response.take().expect("the token goes with the response")),
+            Place::Apart { .. } => match exchange.left_response(cx.waker()) {
                 Some(response) => Ok(response),
                 None => return Poll::Pending,
             },

@@ -8,6 +8,7 @@ mod threads;
 mod visit;
 
 use std::{
+    cell::Cell,
     sync::{Arc, Weak},
     thread,
     time::Duration,
@@ -17,6 +18,7 @@ use self::{pulse::Pulse, threads::Threads};
 use crate::{
     clock::{self, MILLISECOND, NEVER, Nanos, SECOND},
     flight::table,
+    reporter,
     state::WorkerState,
     sync::{self, Mutex},
 };
@@ -25,6 +27,9 @@ use crate::{
 const TICK: Nanos = 5 * MILLISECOND;
 /// The shortest sleep, so that deadlines close together are met in one round.
 const GRAIN: Nanos = MILLISECOND / 4;
+/// This many unanswered timeouts in one round are a crowd, for which rounds are further apart.
+const CROWD: usize = 16;
+const CROWDED_GRAIN: Nanos = MILLISECOND;
 /// Waking later than planned by this much means that the process or the machine was paused.
 const PAUSE: Nanos = SECOND / 2;
 
@@ -44,6 +49,8 @@ struct Round {
     /// When the latest pause ended. Nothing is called stuck for time that it could not use.
     awake_since: Nanos,
     threads: Threads,
+    /// How many requests it has found out of time and not yet answered.
+    unanswered: Cell<usize>,
 }
 
 fn run() {
@@ -59,9 +66,14 @@ fn run() {
         pulses.extend(ARRIVALS.lock().drain(..).map(Pulse::new));
         pulses.retain_mut(|pulse| pulse.take(&round).inspect(|due| next = next.min(*due)).is_some());
         planned = table::visit_due(round.now, next, |slot| visit::visit(slot, &round));
+        let crowded = round.unanswered.take() >= CROWD;
+        if crowded {
+            reporter::give_way(round.now + 2 * TICK);
+        }
+        let grain = if crowded { CROWDED_GRAIN } else { GRAIN };
         match planned {
             NEVER => thread::park(),
-            _ => thread::park_timeout(Duration::from_nanos(planned.saturating_sub(clock::now()).max(GRAIN))),
+            _ => thread::park_timeout(Duration::from_nanos(planned.saturating_sub(clock::now()).max(grain))),
         }
     }
 }

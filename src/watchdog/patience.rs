@@ -5,6 +5,8 @@ use crate::clock::{MILLISECOND, Nanos, SECOND};
 
 /// How long a busy machine or a CPU quota may keep a thread from running. Such a thread looks blocked.
 pub(super) const BUSY_MACHINE: Nanos = 250 * MILLISECOND;
+/// The wait while requests hold every thread.
+pub(super) const SHORTEST: Nanos = 2 * TICK;
 /// A poll this long is taken to hold its thread.
 pub(super) const HELD: Nanos = 100 * MILLISECOND;
 /// The wait while other requests run and a thread is blocked, in whose own queue the task may be
@@ -26,7 +28,7 @@ pub(super) struct Waiting {
 }
 
 pub(super) fn is_starved(Waiting { waited, still_for, any_blocked, all_held }: Waiting) -> bool {
-    let patience = if all_held { 2 * TICK } else { BUSY_MACHINE };
+    let patience = if all_held { SHORTEST } else { BUSY_MACHINE };
     waited.min(still_for) >= patience || waited >= if any_blocked { TRAPPED } else { LONGEST }
 }
 

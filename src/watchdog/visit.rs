@@ -23,7 +23,7 @@ use crate::{
 
 /// How long an answer that needs a free thread may wait for one.
 const UNANSWERED: Nanos = SECOND / 2;
-/// How often a request is looked at while its task has not reacted.
+/// How often a request that is due is looked at while a thread has it.
 const AGAIN: Nanos = 2 * MILLISECOND;
 
 /// What is to be done once the slot's lock is released.
@@ -108,7 +108,9 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Act {
         }
     };
     if !overdue {
-        entry.due = now + AGAIN;
+        round.unanswered.update(|count| count + 1);
+        // One that waits for a thread is not given up on any sooner.
+        entry.due = now + if lane.is_some() { AGAIN } else { patience::SHORTEST };
         return Act::Wake(waker);
     }
 

@@ -56,8 +56,11 @@ pub fn run(options: &Options) -> Result<()> {
         (format!("{together} together, traced"), crowd, traced),
         (format!("1 that blocks its thread for {:?}", stack::BLOCK), blocked, plain),
     ] {
+        if !name.contains(&options.only) {
+            continue;
+        }
         let mut sides: [Answers; 2] = Default::default();
-        for _ in 0..options.size(3, 1) {
+        for _ in 0..options.rounds.unwrap_or(options.size(3, 1)) {
             for (stack, answers) in stacks.iter().zip(&mut sides) {
                 let millis = trial.budget.as_millis().to_string();
                 let server = Server::start(receiver.server(stack).env(stack::BUDGET_MS, millis))?;
@@ -74,7 +77,10 @@ pub fn run(options: &Options) -> Result<()> {
             ratio(ours, theirs, 1.0)
         );
     }
-    retirement(&receiver, options.size(15, 2))
+    match "gone".contains(&options.only) {
+        true => retirement(&receiver, options.size(15, 2)),
+        false => Ok(()),
+    }
 }
 
 impl Trial {
