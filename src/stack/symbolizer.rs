@@ -25,7 +25,8 @@ impl Symbols {
 
     /// Starts the slow part of the first symbolizing ahead of need.
     pub(crate) fn warm(&mut self) {
-        self.ask(vec![unwind::here()]);
+        // Every stack that a task gives starts with this frame, and has none of this thread's others.
+        self.ask(vec![unwind::here().into_iter().take(1).collect()]);
     }
 
     /// The frames of each stack. They have only offsets if they are not ready when `pressed` holds.

@@ -119,6 +119,11 @@ fn paired<const N: usize>(entrants: [&Entrant; N], figure: impl Fn([f64; N]) -> 
     median(&(0..entrants[0].micros.len()).map(of_round).collect::<Vec<_>>())
 }
 
+/// What ours adds to the bare server, as a share of what the peer adds.
+fn added(ours: &Entrant, peer: &Entrant, bare: &Entrant) -> f64 {
+    paired([ours, peer, bare], |[ours, peer, bare]| (ours - bare) / (peer - bare))
+}
+
 fn method(rounds: usize) -> String {
     format!(
         "Microseconds of server CPU a request, supervisor included: the median of {rounds} rounds, ± half \
@@ -138,6 +143,23 @@ pub fn untraced(options: &Options) -> Result<()> {
             let result = ratio(paired([&ours, &bare], |[ours, bare]| ours / bare), 1.0, most);
             row!("{name} | {} | {} | {result}", spread(&ours.micros), spread(&bare.micros));
         }
+    }
+    if "layer".contains(&options.only) && installed(Load::Wrk.program()) {
+        layers(rounds)?;
+    }
+    Ok(())
+}
+
+fn layers(rounds: usize) -> Result<()> {
+    let columns = "peer | lastwords' layer | the peer's | bare axum | ratio | target";
+    table("CPU, a layer under `axum::serve`", "The ratio is of what each adds. HTTP/1.1, wrk.", columns);
+    let entrant = |stack| Entrant::new(&mut server(stack), None);
+    let (mut ours, mut bare) = (entrant(stack::LAYER)?, entrant(stack::BARE)?);
+    let (mut tower, mut tower_http) = (entrant(stack::TOWER)?, entrant(stack::TOWER_HTTP)?);
+    compete(vec![&mut ours, &mut bare, &mut tower, &mut tower_http], Load::Wrk, "/hello", rounds)?;
+    for (name, peer) in [(stack::TOWER, &tower), (stack::TOWER_HTTP, &tower_http)] {
+        let times = [&ours, peer, &bare].map(|entrant| spread(&entrant.micros)).join(" | ");
+        row!("{name} | {times} | {}", ratio(added(&ours, peer, &bare), 1.0, 0.5));
     }
     Ok(())
 }
@@ -186,8 +208,7 @@ pub fn traced(options: &Options) -> Result<()> {
         let print = |suffix, ours: &Entrant| {
             let times = [ours, &usual, &bare].map(|entrant| spread(&entrant.micros)).join(" | ");
             let arrived = [ours, &usual].map(|entrant| entrant.arrived(spans * share)).join(" | ");
-            let added = paired([ours, &usual, &bare], |[ours, usual, bare]| (ours - bare) / (usual - bare));
-            let result = ratio(added, 1.0, most);
+            let result = ratio(added(ours, &usual, &bare), 1.0, most);
             row!("{name}{suffix} | {times} | {arrived} | {result}");
         };
         print("", &ours);

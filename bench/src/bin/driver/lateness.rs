@@ -114,16 +114,15 @@ impl Trial {
 }
 
 fn retirement(receiver: &Receiver, samples: usize) -> Result<()> {
-    const BUDGET: Duration = Duration::from_millis(100);
-    let sample = |stack| -> Result<f64> {
+    let sample = |stack, budget: Duration| -> Result<f64> {
         let mut command = receiver.server(stack);
-        command.env(stack::BUDGET_MS, BUDGET.as_millis().to_string()).env("LASTWORDS_TERM_ON_TIMEOUT", "1");
+        command.env(stack::BUDGET_MS, budget.as_millis().to_string()).env("LASTWORDS_TERM_ON_TIMEOUT", "1");
         // A new server each time, because replacements in a row are slowed on purpose.
         let server = Server::start(&mut command)?;
         let worker = server.worker()?;
         receiver.take();
         let mut stream = client::crowd(server.address, "/hang", 1)?.remove(0);
-        let deadline = Instant::now() + BUDGET;
+        let deadline = Instant::now() + budget;
         let mut status = [0; UNAVAILABLE.len()];
         stream.set_read_timeout(Some(PATIENCE))?;
         stream.read_exact(&mut status)?;
@@ -139,14 +138,17 @@ fn retirement(receiver: &Receiver, samples: usize) -> Result<()> {
         "From the last timeout until the worker is gone",
         &format!(
             "Milliseconds from the deadline until the supervisor has reaped the worker, over {samples} \
-             servers. That includes the successor's boot, the first symbolizing and the flush."
+             servers. That includes the successor's boot and the flush. Debug information is read from \
+             half the budget on, so with the shorter one the note still waits for that."
         ),
-        "telemetry | median | worst | target",
+        "telemetry | budget | median | worst | target",
     );
-    for (name, stack) in [("off", stack::RUN), ("on", stack::TRACED)] {
-        let millis = (0..samples).map(|_| sample(stack)).collect::<Result<Vec<_>>>()?;
+    let stacks = [("off", stack::RUN), ("on", stack::TRACED)];
+    for (budget, (name, stack)) in [500, 100].into_iter().flat_map(|millis| stacks.map(|it| (millis, it))) {
+        let budget = Duration::from_millis(budget);
+        let millis = (0..samples).map(|_| sample(stack, budget)).collect::<Result<Vec<_>>>()?;
         let (median, worst) = (median(&millis), quantile(&millis, 1.0));
-        row!("{name} | {median:.1} | {worst:.1} | {}", verdict("under 50", median < 50.0));
+        row!("{name} | {budget:?} | {median:.1} | {worst:.1} | {}", verdict("under 50", median < 50.0));
     }
     Ok(())
 }
