@@ -17,11 +17,10 @@ pub(crate) struct Budget {
     pub(crate) granted: Nanos,
     /// What the request's own headers leave of it.
     pub(crate) ceiling: Nanos,
-    /// Time spent waiting for the body, without the wait that began at `waiting_since`.
+    /// Time spent waiting for the body, without the wait that began at `waiting_since`; [`NEVER`]
+    /// for a body whose reading cannot be watched.
     uploading: Nanos,
     waiting_since: Nanos,
-    /// It has a body whose reading cannot be watched.
-    unmetered: bool,
 }
 
 /// Who ran out the time.
@@ -38,7 +37,7 @@ pub(crate) enum Fault {
 impl Budget {
     #[inline]
     pub(crate) const fn new(started: Nanos, granted: Nanos, ceiling: Nanos) -> Self {
-        Self { started, granted, ceiling, uploading: 0, waiting_since: NEVER, unmetered: false }
+        Self { started, granted, ceiling, uploading: 0, waiting_since: NEVER }
     }
 
     /// The time allowed from the start. Headers do not cut a request that is exempt.
@@ -54,7 +53,7 @@ impl Budget {
 
     /// When the handler will have had all that the server grants, whatever the client did.
     pub(crate) fn full_deadline(&self, now: Nanos) -> Nanos {
-        let uploading = if self.unmetered { self.allowed() } else { self.uploading(now) };
+        let uploading = if self.uploading == NEVER { self.allowed() } else { self.uploading(now) };
         self.started.saturating_add(self.granted).saturating_add(uploading)
     }
 
@@ -65,7 +64,7 @@ impl Budget {
 
     /// For a body whose reading cannot be watched: the client may have taken any part of the budget.
     pub(crate) fn suspect_upload(&mut self) {
-        self.unmetered = true;
+        self.uploading = NEVER;
     }
 
     fn uploading(&self, now: Nanos) -> Nanos {
@@ -75,9 +74,11 @@ impl Budget {
     pub(crate) fn fault(&self, now: Nanos) -> Fault {
         let (uploading, allowed) = (self.uploading(now), self.allowed());
         let charged = uploading > allowed / UPLOAD_ALLOWANCE;
-        if charged && (self.waiting_since != NEVER || uploading >= allowed / 2) {
+        if self.uploading == NEVER {
+            Fault::Shared
+        } else if charged && (self.waiting_since != NEVER || uploading >= allowed / 2) {
             Fault::Upload
-        } else if charged || self.unmetered || self.ceiling < self.granted {
+        } else if charged || self.ceiling < self.granted {
             Fault::Shared
         } else {
             Fault::Server

@@ -37,6 +37,9 @@ pub(crate) struct Slot {
     pub(super) generation: AtomicU64,
 }
 
+#[cfg(not(all(test, lastwords_loom)))]
+const _: () = assert!(size_of::<Slot>() <= 192, "each request in flight pays for a slot's size");
+
 impl Slot {
     pub(crate) fn with<T>(&self, access: impl FnOnce(&mut Entry) -> T) -> T {
         let mut entry = self.entry.lock();

@@ -33,6 +33,7 @@ impl Block {
     }
 
     /// A block over memory that is never freed.
+    #[cfg(any(feature = "otel", feature = "supervisor"))]
     pub(crate) fn over(words: &'static mut [u64]) -> Self {
         assert!(!words.is_empty(), "a block needs room for its head");
         Self { words: words.len(), start: NonNull::from(words).cast(), on_heap: false }
