@@ -149,7 +149,8 @@ impl Shared {
         if has_body && !metered {
             budget.suspect_upload();
         }
-        let trace = worker.sink.get().map(|sink| sink.start(&{ head }, answerer.as_ref().map(|it| it.peer())));
+        let trace =
+            worker.sink.get().map(|sink| sink.start(&{ head }, answerer.as_ref().map(|it| it.peer())));
         worker.begin_request();
         let start = Start {
             worker,

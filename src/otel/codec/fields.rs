@@ -17,7 +17,7 @@ pub(super) enum Limit {
 }
 
 impl Limit {
-    #[inline]
+    #[inline(always)]
     pub(super) fn cut(self, text: &str) -> &str {
         match self {
             Self::Chars(most) if text.len() > most => {
@@ -47,7 +47,7 @@ pub(super) fn delimited_len(len: usize) -> usize {
 }
 
 /// The start of a length-delimited field whose length is known.
-#[inline]
+#[inline(always)]
 pub(super) fn header(number: u8, len: usize, out: &mut Vec<u8>) {
     if len < SHORT {
         out.extend_from_slice(&[delimited(number), len as u8]);
@@ -57,7 +57,7 @@ pub(super) fn header(number: u8, len: usize, out: &mut Vec<u8>) {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn bytes(number: u8, content: &[u8], out: &mut Vec<u8>) {
     header(number, content.len(), out);
     out.extend_from_slice(content);
@@ -71,10 +71,15 @@ pub(super) fn text(number: u8, text: &str, out: &mut Vec<u8>) {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn varint(number: u8, value: u64, out: &mut Vec<u8>) {
-    out.push(key(number, WireType::Varint));
-    encode_varint(value, out);
+    match value {
+        ..0x80 => out.extend_from_slice(&[key(number, WireType::Varint), value as u8]),
+        _ => {
+            out.push(key(number, WireType::Varint));
+            encode_varint(value, out);
+        }
+    }
 }
 
 /// A count or an enum, left out if it is zero.
@@ -126,7 +131,7 @@ fn widen_length(start: usize, len: usize, out: &mut Vec<u8>) {
 }
 
 /// A `KeyValue`.
-#[inline]
+#[inline(always)]
 pub(super) fn attribute(number: u8, name: &str, value: &Value, limit: Limit, out: &mut Vec<u8>) {
     // Most attributes are short strings, for which all four lengths are single bytes known up front.
     if let Value::String(string) = value {
@@ -140,6 +145,11 @@ pub(super) fn attribute(number: u8, name: &str, value: &Value, limit: Limit, out
             return;
         }
     }
+    any_attribute(number, name, value, limit, out);
+}
+
+#[inline(never)]
+fn any_attribute(number: u8, name: &str, value: &Value, limit: Limit, out: &mut Vec<u8>) {
     message(number, out, |out| {
         text(1, name, out);
         message(2, out, |out| any_value(value, limit, out));
