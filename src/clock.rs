@@ -58,3 +58,20 @@ pub(crate) fn duration(limit: Nanos) -> Option<Duration> {
 pub(crate) fn unix_now() -> Nanos {
     SystemTime::UNIX_EPOCH.elapsed().map_or(0, nanos)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counter_takes_over_at_the_system_clocks_time() {
+        now();
+        COUNTER.wait();
+        // The counter may be ahead by a pause during the takeover, but is not behind by more than its drift.
+        let (system, counter) = (while_calibrating(), now());
+        assert!(
+            counter + system / 100 >= system && counter <= while_calibrating() + SECOND,
+            "{system} {counter}"
+        );
+    }
+}

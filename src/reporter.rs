@@ -137,3 +137,18 @@ fn observe(worker: &WorkerState, note: &Arc<Note>) {
         let _ = events.send(event);
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn crowd_that_never_ends_does_not_keep_a_job_from_running() {
+        let (done, ran) = mpsc::channel();
+        give_way(clock::NEVER);
+        run(move |_| done.send(()).unwrap());
+        let outcome = ran.recv_timeout(Duration::from_secs(40));
+        give_way(0);
+        assert_eq!(outcome, Ok(()));
+    }
+}

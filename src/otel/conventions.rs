@@ -214,3 +214,22 @@ pub(super) fn set_outcome(span: &mut impl Span, outcome: &Outcome, grpc: bool) {
         span.set_status(Status::error(""));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn host_is_split_into_a_name_and_a_port_and_loses_its_credentials() {
+        for (host, name, port) in [
+            ("shop.example", "shop.example", None),
+            ("shop.example:8080", "shop.example", Some(8080)),
+            ("user:p@ss@shop.example:1", "shop.example", Some(1)),
+            ("[::1]", "::1", None),
+            ("[::1]:443", "::1", Some(443)),
+            ("shop.example:99999", "shop.example:99999", None),
+        ] {
+            assert_eq!(split_host(host), (name, port));
+        }
+    }
+}

@@ -40,3 +40,26 @@ impl<T> Drop for Held<T> {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::rc::Rc;
+
+    use super::*;
+
+    #[test]
+    fn value_is_dropped_once_whether_or_not_it_is_taken() {
+        let value = Rc::new(());
+        let [mut emptied, kept] = [(); 2].map(|()| Held::new(value.clone()));
+        let taken = emptied.take();
+        drop((emptied, kept));
+        assert_eq!(Rc::strong_count(&taken), 2);
+    }
+
+    #[test]
+    #[should_panic(expected = "self.here")]
+    fn value_cannot_be_taken_twice() {
+        let mut held = Held::new(String::new());
+        let _ = (held.take(), held.take());
+    }
+}
