@@ -1,6 +1,5 @@
 //! Our own server in this process: routes of every kind, and what goes over one connection.
 
-#[allow(dead_code, unused_imports, reason = "only the client is used here")]
 mod support;
 
 use std::{
