@@ -55,9 +55,13 @@ impl Entrant {
     }
 
     /// The spans that arrived, as a share of those expected.
-    fn arrived(&self, spans_a_request: f64) -> String {
-        let (spans, expected) = (self.received.spans, self.requests as f64 * spans_a_request);
-        format!("{:.1}% of {expected:.0}", 100.0 * spans as f64 / expected)
+    fn arrived(&self, spans_a_request: f64, sampled: f64) -> Result<String> {
+        let traces = self.requests as f64 * sampled;
+        let (spans, expected) = (self.received.spans as f64, traces * spans_a_request);
+        // Sampling is by chance, so this allows five standard deviations.
+        let least = (traces - 5.0 * (traces * (1.0 - sampled)).sqrt()) * spans_a_request;
+        ensure!(spans >= least.max(1.0), "only {spans} of {expected:.0} spans arrived");
+        Ok(format!("{:.1}% of {expected:.0}", 100.0 * spans / expected))
     }
 }
 
@@ -119,16 +123,17 @@ fn paired<const N: usize>(entrants: [&Entrant; N], figure: impl Fn([f64; N]) -> 
     median(&(0..entrants[0].micros.len()).map(of_round).collect::<Vec<_>>())
 }
 
-/// What ours adds to the bare server, as a share of what the peer adds.
-fn added(ours: &Entrant, peer: &Entrant, bare: &Entrant) -> f64 {
-    paired([ours, peer, bare], |[ours, peer, bare]| (ours - bare) / (peer - bare))
+/// The cells for what ours adds to the bare server, as a share of what the peer adds.
+fn added(ours: &Entrant, peer: &Entrant, bare: &Entrant, most: f64) -> String {
+    let over_bare = |entrant| paired([entrant, bare], |[entrant, bare]| entrant / bare - 1.0);
+    ratio(over_bare(ours), over_bare(peer), most)
 }
 
 fn method(rounds: usize) -> String {
     format!(
         "Microseconds of server CPU a request, supervisor included: the median of {rounds} rounds, ± half \
-         the interquartile range. In a round each server has a second, in turns of {TURN:?}. A ratio is the \
-         median of the rounds' ratios."
+         the interquartile range. In a round each server has a second, in turns of {TURN:?}. Servers are \
+         compared within each round, and the median is taken of that."
     )
 }
 
@@ -159,7 +164,7 @@ fn layers(rounds: usize) -> Result<()> {
     compete(vec![&mut ours, &mut bare, &mut tower, &mut tower_http], Load::Wrk, "/hello", rounds)?;
     for (name, peer) in [(stack::TOWER, &tower), (stack::TOWER_HTTP, &tower_http)] {
         let times = [&ours, peer, &bare].map(|entrant| spread(&entrant.micros)).join(" | ");
-        row!("{name} | {times} | {}", ratio(added(&ours, peer, &bare), 1.0, 0.5));
+        row!("{name} | {times} | {}", added(&ours, peer, &bare, 0.5));
     }
     Ok(())
 }
@@ -205,14 +210,15 @@ pub fn traced(options: &Options) -> Result<()> {
 
         let (our_shapes, their_shapes) = (&ours.received.shapes, &usual.received.shapes);
         ensure!(our_shapes == their_shapes, "we export {our_shapes:?}, and they export {their_shapes:?}");
-        let print = |suffix, ours: &Entrant| {
+        let print = |suffix, ours: &Entrant| -> Result<()> {
             let times = [ours, &usual, &bare].map(|entrant| spread(&entrant.micros)).join(" | ");
-            let arrived = [ours, &usual].map(|entrant| entrant.arrived(spans * share)).join(" | ");
-            let result = ratio(added(ours, &usual, &bare), 1.0, most);
+            let arrived = [ours.arrived(spans, share)?, usual.arrived(spans, share)?].join(" | ");
+            let result = added(ours, &usual, &bare, most);
             row!("{name}{suffix} | {times} | {arrived} | {result}");
+            Ok(())
         };
-        print("", &ours);
-        metered.iter().for_each(|metered| print(", our metrics on", metered));
+        print("", &ours)?;
+        metered.iter().try_for_each(|metered| print(", our metrics on", metered))?;
         recorder.extend(unrecorded.map(|off| {
             let cost = paired([&ours, &off], |[on, off]| on - off) * 1000.0 / spans;
             format!("{name} | {} | {} | {cost:.0}", spread(&ours.micros), spread(&off.micros))

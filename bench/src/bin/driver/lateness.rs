@@ -13,7 +13,7 @@ use tokio::{io::AsyncReadExt, net::TcpStream, runtime::Builder, task::JoinSet, t
 
 use crate::{
     Options, client,
-    process::{PATIENCE, Server, gone},
+    process::{PATIENCE, Server, gone, until},
     receiver::Receiver,
     report::{median, quantile, ratio, row, table, verdict},
 };
@@ -46,7 +46,7 @@ pub fn run(options: &Options) -> Result<()> {
     table(
         "Lateness of the 503",
         "Milliseconds from the handler's start plus the budget until the client has the status line: \
-         median / p99. Ours writes its notes meanwhile. The ratio is of the p99s.",
+         median / p99. Ours writes a note for each, in a crowd after the answers. The ratio is of the p99s.",
         "requests | samples | lastwords | tower-http | 503s, ours / theirs | ratio | target",
     );
     for (name, trial, stacks) in [
@@ -63,10 +63,16 @@ pub fn run(options: &Options) -> Result<()> {
         for _ in 0..options.rounds.unwrap_or(options.size(3, 1)) {
             for (stack, answers) in stacks.iter().zip(&mut sides) {
                 let millis = trial.budget.as_millis().to_string();
+                receiver.take();
                 let server = Server::start(receiver.server(stack).env(stack::BUDGET_MS, millis))?;
                 (0..trial.repeats).try_for_each(|_| trial.send(server.address, answers))?;
+                if *stack == stack::TRACED {
+                    let count = (trial.together * trial.repeats) as u64;
+                    until("every note has arrived", || Ok(receiver.spans() > count))?;
+                }
             }
         }
+        ensure!(sides[0].timeouts == sides[0].late_millis.len(), "not every answer was a 503");
         let [ours, theirs] = sides.each_ref().map(|side| quantile(&side.late_millis, 0.99));
         let [our_median, their_median] = sides.each_ref().map(|side| median(&side.late_millis));
         row!(

@@ -14,9 +14,9 @@ pub fn verdict(target: &str, met: bool) -> String {
     format!("{target}: {}", if met { "met" } else { "**missed**" })
 }
 
-/// The cells for a ratio and its target. A peer's cost that noise made negative gives no ratio.
+/// The cells for a ratio and its target. A cost that noise made negative gives no ratio.
 pub fn ratio(ours: f64, theirs: f64, most: f64) -> String {
-    match theirs > 0.0 {
+    match theirs > 0.0 && ours >= 0.0 {
         true => format!("{:.2} | {}", ours / theirs, verdict(&format!("≤ {most}"), ours / theirs <= most)),
         false => format!("none | ≤ {most}"),
     }
