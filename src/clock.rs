@@ -15,7 +15,7 @@ pub(crate) const NEVER: Nanos = Nanos::MAX;
 pub(crate) const MILLISECOND: Nanos = 1_000_000;
 pub(crate) const SECOND: Nanos = 1_000 * MILLISECOND;
 
-/// The processor's counter, which is read in a third of the system clock's time, and its reading at a
+/// The processor's counter, which is cheaper to read than the system's clock, and its reading at a
 /// known time. Calibrating it can take 200 ms, which no start-up should wait for.
 static COUNTER: OnceLock<(quanta::Clock, u64, Nanos)> = OnceLock::new();
 

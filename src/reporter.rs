@@ -61,8 +61,8 @@ pub(crate) fn run(job: impl FnOnce(&mut Symbols) + Send + 'static) {
     let _ = JOBS.send(Box::new(job));
 }
 
-/// Leaves the processors to the threads that answer, for a while. The requests' cards stand in for
-/// their notes meanwhile.
+/// Leaves the processors to the threads that answer, for a while. If the process is killed meanwhile,
+/// only a supervisor can still write the notes, from the requests' cards.
 pub(crate) fn give_way(until: Nanos) {
     CROWDED_UNTIL.store(until, Ordering::Relaxed);
 }

@@ -21,8 +21,8 @@ impl<T> Mutex<T> {
     }
 }
 
-/// For what each request locks several times, for nanoseconds, and another thread rarely wants too.
-/// It is released by a plain store, which halves the atomic operations.
+/// For what each request locks several times and another thread rarely wants too. Its holder must not
+/// block or run the application's code. It is released by a plain store, which halves the atomic operations.
 pub(crate) type Brief<T> = spin::mutex::SpinMutex<T, spin::Yield>;
 
 /// What the table of requests is made of. The model check puts loom's types in their place.

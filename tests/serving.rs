@@ -4,6 +4,7 @@ mod support;
 
 use std::{
     future::pending,
+    io::Read,
     net::{SocketAddr, TcpListener},
     sync::Arc,
     thread,
@@ -13,7 +14,7 @@ use std::{
 use axum::{Router, extract::Path, routing::get};
 use lastwords::{Observation, Server};
 use support::{Client, eventually};
-use tokio::{runtime::Runtime, sync::mpsc};
+use tokio::runtime::Runtime;
 
 /// Runs `client` against `app`, and then stops the server. Returns the route of each note.
 fn serve(server: Server, app: Router, client: impl FnOnce(SocketAddr) + Send) -> Vec<Option<String>> {
@@ -100,30 +101,6 @@ fn pipelined_requests_get_whole_answers_in_order_whatever_their_size_and_however
 }
 
 #[test]
-fn handler_that_waits_is_polled_once_until_it_is_woken() {
-    let (wakers, mut polls) = mpsc::unbounded_channel();
-    let handler = async move || {
-        let mut count = 0;
-        std::future::poll_fn(|cx| {
-            count += 1;
-            wakers.send(cx.waker().clone()).unwrap();
-            if count == 1 { std::task::Poll::Pending } else { std::task::Poll::Ready(()) }
-        })
-        .await;
-    };
-    let app = Router::new().route("/", get(handler)).route("/other", get(""));
-    serve(Server::new(), app, |address| {
-        let mut client = Client::connect(address).unwrap();
-        client.send("GET", "/", &[]).unwrap();
-        let waker = polls.blocking_recv().unwrap();
-        Client::connect(address).unwrap().get("/other").unwrap();
-        assert!(polls.is_empty());
-        waker.wake();
-        assert_eq!(client.read().unwrap().status, 200);
-    });
-}
-
-#[test]
 fn header_timeout_runs_for_half_a_head_after_a_request_and_not_after_a_body() {
     let app = Router::new().route("/", get("").post(async |body: String| body));
     serve(Server::new().header_timeout(Duration::from_secs(1)), app, |address| {
@@ -149,4 +126,43 @@ fn applications_state_is_dropped_when_its_server_has_stopped() {
         assert_eq!(Client::connect(address).unwrap().get("/").unwrap().status, 200)
     });
     eventually("the state to be dropped", || (watching.strong_count() == 0).then_some(()));
+}
+
+#[test]
+fn request_behind_an_unread_response_does_not_run_out_of_time_meanwhile() {
+    const LARGE: usize = 16 << 20;
+    let app = Router::new()
+        .route("/large", get(async || vec![b'z'; LARGE]))
+        .route("/quick", get(tokio::task::yield_now))
+        .route("/hang", get(pending::<()>));
+    let routes = serve(Server::new().service_timeout(Duration::from_secs(1)), app, |address| {
+        let mut client = Client::connect(address).unwrap();
+        // While it sends a response, hyper reads the next request only if the last one had a body.
+        let large =
+            "GET /large HTTP/1.1\r\nhost: test\r\ntransfer-encoding: chunked\r\n\r\n1\r\nx\r\n0\r\n\r\n";
+        client.write([large, "GET /quick HTTP/1.1\r\nhost: test\r\n\r\n"].concat()).unwrap();
+        assert_eq!(client.read_head().unwrap().status, 200);
+        // More than one budget passes.
+        (0..2).for_each(|_| assert_eq!(Client::connect(address).unwrap().get("/hang").unwrap().status, 503));
+
+        client.stream.read_exact(&mut vec![0; LARGE]).unwrap();
+        assert_eq!(client.read().unwrap().status, 200);
+    });
+    assert!(routes.iter().all(|route| route.as_deref() == Some("/hang")), "{routes:?}");
+}
+
+#[test]
+fn handler_does_not_run_for_a_client_that_has_left_already() {
+    let (calls, called) = std::sync::mpsc::channel();
+    serve(Server::new(), Router::new().route("/", get(async move || calls.send(()).unwrap())), |address| {
+        let mut client = Client::connect(address).unwrap();
+        client.get("/").unwrap();
+        // Held back, so that the request arrives together with the end of the stream.
+        let stream = client.stream.get_ref();
+        rustix::net::send(stream, b"GET / HTTP/1.1\r\nhost: test\r\n\r\n", rustix::net::SendFlags::MORE)
+            .unwrap();
+        stream.shutdown(std::net::Shutdown::Write).unwrap();
+        assert_eq!(client.read_rest(), "");
+    });
+    assert_eq!(called.try_iter().count(), 1);
 }

@@ -48,9 +48,9 @@ pub(crate) struct Entry {
     pub(crate) since: Nanos,
     pub(crate) budget: Budget,
     pub(crate) own_budget: bool,
-    wait: Nanos,
-    /// `slow_after` has passed.
-    was_slow: bool,
+    /// In seconds, which is precise enough and leaves the slot its size.
+    wait: f32,
+    slow_at: Nanos,
     /// `slow_after` has passed, and the stack has not been taken yet.
     pub(crate) slow: bool,
     /// Half its time has passed, so a note may be needed soon.
@@ -82,8 +82,8 @@ impl Entry {
             since: 0,
             budget: Budget::new(0, NEVER, NEVER),
             own_budget: false,
-            wait: NEVER,
-            was_slow: false,
+            wait: f32::INFINITY,
+            slow_at: NEVER,
             slow: false,
             halfway: false,
             cut: false,
@@ -123,9 +123,10 @@ impl Entry {
         self.card.write(budget.started, head, self.trace.as_deref().map(Trace::ids));
         self.stage = Stage::Flying;
         (self.budget, self.own_budget) = (budget, own_budget);
-        self.wait = wait.unwrap_or(NEVER);
-        (self.slow, self.was_slow, self.halfway, self.cut, self.held) = (false, false, false, false, true);
-        self.due = self.next_due(worker);
+        self.wait = wait.map_or(f32::INFINITY, |wait| Duration::from_nanos(wait).as_secs_f32());
+        self.slow_at = budget.started.saturating_add(worker.live.slow_after.get());
+        (self.slow, self.halfway, self.cut, self.held) = (false, false, false, true);
+        self.due = self.next_due();
     }
 
     /// Takes what an inner layer or the handler asks for, while the request is open.
@@ -185,7 +186,7 @@ impl Entry {
     }
 
     pub(crate) fn wait(&self) -> Option<Duration> {
-        clock::duration(self.wait)
+        Duration::try_from_secs_f32(self.wait).ok()
     }
 
     pub(crate) fn allowed(&self) -> Option<Duration> {
@@ -201,17 +202,16 @@ impl Entry {
     #[inline]
     pub(super) fn replan(&mut self) {
         if self.stage == Stage::Flying {
-            self.due = if self.cut { 0 } else { self.next_due(self.worker()) };
+            self.due = if self.cut { 0 } else { self.next_due() };
         }
     }
 
     /// The next of its times: halfway, slow, the deadline.
     #[inline]
-    fn next_due(&self, worker: &WorkerState) -> Nanos {
+    fn next_due(&self) -> Nanos {
         let allowed = self.budget.allowed();
         let budget = if self.halfway || allowed == NEVER { allowed } else { allowed / 2 };
-        let slow = if self.was_slow { NEVER } else { worker.live.slow_after.get() };
-        self.budget.started.saturating_add(budget.min(slow))
+        self.budget.started.saturating_add(budget).min(self.slow_at)
     }
 
     /// Acts on the times that have passed by `now`, and returns the waker if the task has an errand.
@@ -219,13 +219,12 @@ impl Entry {
         if self.stage != Stage::Flying {
             return None;
         }
-        let age = now.saturating_sub(self.budget.started);
-        self.halfway |= age >= self.budget.allowed() / 2;
+        self.halfway |= now.saturating_sub(self.budget.started) >= self.budget.allowed() / 2;
         if now >= self.deadline() {
             (self.stage, self.since) = (Stage::Due, now);
-        } else if !self.was_slow && age >= self.worker().live.slow_after.get() {
+        } else if now >= self.slow_at {
             // A route is exempt because it is slow by design.
-            (self.slow, self.was_slow) = (!self.is_exempt(), true);
+            (self.slow, self.slow_at) = (!self.is_exempt(), NEVER);
         }
         self.replan();
         if self.has_errand() { self.waker.take() } else { None }

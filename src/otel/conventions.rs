@@ -136,9 +136,10 @@ pub(super) fn scheme(head: &Head<'_>, peer: Option<&Peer>) -> &'static str {
     }
 }
 
-/// The attributes that only a sampled span needs.
+/// Has room for exactly the attributes that [`add_details`] can push. One more would panic.
 pub(super) type Details = ArrayVec<KeyValue, 8>;
 
+/// The attributes that only a sampled span needs.
 pub(super) fn add_details(head: &Head<'_>, peer: Option<&Peer>, attributes: &mut Details) {
     let text = |bytes: &[u8]| {
         let bytes = &bytes[..bytes.len().min(LONGEST_HEADER)];

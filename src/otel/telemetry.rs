@@ -31,7 +31,6 @@ use crate::{
     stack,
     state::sink::{Delivery, Peer, Sink, Trace, UNATTACHED},
     sync::{Detached, Mutex},
-    sys::filtered::FilteredOnce,
 };
 
 /// Sets up OTLP export of traces, metrics and logs from the standard `OTEL_*` variables.
@@ -127,13 +126,13 @@ impl Telemetry {
                 || it.file().is_some_and(stack::is_application_file)
         });
         self.tracer().map(|tracer| {
-            let layer = tracing_opentelemetry::layer()
+            tracing_opentelemetry::layer()
                 .with_tracer(tracer)
                 .with_location(false)
                 .with_threads(false)
                 .with_target(false)
-                .with_tracked_inactivity(false);
-            FilteredOnce(layer.with_filter(filter))
+                .with_tracked_inactivity(false)
+                .with_filter(filter)
         })
     }
 

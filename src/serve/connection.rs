@@ -139,9 +139,10 @@ async fn drive<F: Future>(
         });
         let direct = line.runs_handlers.load(Ordering::Relaxed);
         let mut relayed = Context::from_waker(if direct { cx.waker() } else { relay });
-        if let Poll::Ready(output) = line.take_turn(|| work.as_mut().poll(&mut relayed)) {
+        if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
             return Poll::Ready(Some(output));
         }
+        line.note_heard();
         // A task's waker never changes, so the rest is polled only when it has something to say.
         if !(first || timer.is_elapsed() || line.worker.is_draining()) {
             return Poll::Pending;
@@ -157,7 +158,7 @@ async fn drive<F: Future>(
         let decision = line.usage.lock().decide(now, line.is_unflushed(), limits, drain);
         if !matches!(decision, Decision::Serve(_)) && !std::mem::replace(&mut wound, true) {
             wind(work.as_mut());
-            if let Poll::Ready(output) = line.take_turn(|| work.as_mut().poll(&mut relayed)) {
+            if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
                 return Poll::Ready(Some(output));
             }
             // That poll may have read a request, so decide again.
@@ -241,10 +242,6 @@ impl hyper::service::Service<Request<Incoming>> for Requests {
         let has_body = !request.body().is_end_stream();
         let request = request.map(|body| if has_body { Body::new(body) } else { Body::empty() });
         let route = self.router.borrow_mut().call(request);
-        Responding::new(
-            Handler { route, start: Some((self.routes.clone(), token.0.clone())) },
-            has_body,
-            token,
-        )
+        Responding::new(Handler { route, start: Some((self.routes.clone(), token.0.clone())) }, token)
     }
 }

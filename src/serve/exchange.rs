@@ -131,7 +131,9 @@ impl Exchange {
     }
 
     fn end(&self) {
-        let begun = matches!(std::mem::replace(&mut *self.answer.lock(), Answer::Unwanted), Answer::Begun);
+        // An unsent response is dropped outside the lock.
+        let answer = std::mem::replace(&mut *self.answer.lock(), Answer::Unwanted);
+        let begun = matches!(answer, Answer::Begun);
         let mut usage = self.line.usage.lock();
         usage.open -= 1;
         self.line.heard.store(false, Ordering::Relaxed);

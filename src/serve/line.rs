@@ -6,7 +6,7 @@ use std::{
     pin::Pin,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicBool, AtomicU64, Ordering},
+        atomic::{AtomicBool, Ordering},
     },
     task::{Context, Poll, Waker},
 };
@@ -37,9 +37,8 @@ pub(super) struct Line {
     unflushed: AtomicBool,
     /// A request has shown that handlers run in the connection's own task. Relaxed: that task's alone.
     pub(super) runs_handlers: AtomicBool,
-    /// How often that task has been polled. Relaxed, for the same reason.
-    turn: AtomicU64,
-    /// Bytes have come in during this turn, since a request last began or ended. Relaxed, likewise.
+    /// Bytes have come in since a request last began or ended, and `usage` does not know. Relaxed: it
+    /// matters only on HTTP/1, where that task alone uses it.
     pub(super) heard: AtomicBool,
 }
 
@@ -65,25 +64,17 @@ impl Line {
             task: OnceLock::new(),
             unflushed: AtomicBool::new(false),
             runs_handlers: AtomicBool::new(false),
-            turn: AtomicU64::new(0),
             heard: AtomicBool::new(false),
         }))
     }
 
+    /// Starts `header_timeout` if what was last read has not become a request.
     #[inline]
-    pub(super) fn turn(&self) -> u64 {
-        self.turn.load(Ordering::Relaxed)
-    }
-
-    #[inline]
-    pub(super) fn take_turn<T>(&self, poll: impl FnOnce() -> T) -> T {
-        self.turn.store(self.turn() + 1, Ordering::Relaxed);
-        let polled = poll();
+    pub(super) fn note_heard(&self) {
         if self.heard.load(Ordering::Relaxed) {
             self.heard.store(false, Ordering::Relaxed);
             self.usage.lock().heard(clock::now);
         }
-        polled
     }
 
     #[inline]

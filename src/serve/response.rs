@@ -23,10 +23,9 @@ pub(super) struct Responding {
     token: Option<Token>,
 }
 
+#[allow(clippy::large_enum_variant, reason = "boxing would cost each request an allocation")]
 enum Place {
-    /// With the connection's turn in which it has been polled already, or 0.
-    Here(Box<Handler>, u64),
-    Answered(Option<Response<Body>>),
+    Here(Handler),
     /// With its task, unless it shares the stream's.
     Apart {
         _task: Option<Task>,
@@ -44,28 +43,24 @@ impl Drop for Task {
 
 impl Responding {
     #[inline(always)]
-    pub(super) fn new(mut handler: Handler, has_body: bool, token: Token) -> Self {
+    pub(super) fn new(handler: Handler, token: Token) -> Self {
         let exchange = &token.0;
         let handler = if exchange.http2 {
             Streams::stage(Apart::new(handler, exchange.clone()));
             Place::Apart { _task: None }
         } else if exchange.is_apart() {
             Place::Apart { _task: Some(Task(tokio::spawn(Apart::new(handler, exchange.clone())))) }
-        } else if let Some(task) = exchange.line.task.get().filter(|_| !has_body) {
-            // hyper reads again before it polls this, and needs a new buffer for that unless the
-            // handler has let go of the request's head.
-            match Pin::new(&mut handler).poll(&mut Context::from_waker(task)) {
-                Poll::Ready(Ok(response)) => Place::Answered(Some(response)),
-                Poll::Pending => Place::Here(Box::new(handler), exchange.line.turn()),
-            }
         } else {
-            Place::Here(Box::new(handler), 0)
+            // Not polled before hyper asks. It may yet find the client gone, or be unable to answer
+            // because the client has not read an earlier response.
+            Place::Here(handler)
         };
         Self { handler, token: Some(token) }
     }
 
     pub(super) fn refusal(status: StatusCode, token: Token) -> Self {
-        Self { handler: Place::Answered(Some(status.into_response())), token: Some(token) }
+        token.0.leave(status.into_response());
+        Self { handler: Place::Apart { _task: None }, token: Some(token) }
     }
 }
 
@@ -77,9 +72,7 @@ impl Future for Responding {
         let this = self.get_mut();
         let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
         let Ok(mut response) = match &mut this.handler {
-            Place::Here(_, polled_in) if *polled_in == exchange.line.turn() => return Poll::Pending,
-            Place::Here(handler, _) => ready!(Pin::new(handler).poll(cx)),
-            Place::Answered(response) => Ok(response.take().expect("the token goes with the response")),
+            Place::Here(handler) => ready!(Pin::new(handler).poll(cx)),
             Place::Apart { .. } => match exchange.left_response(cx.waker()) {
                 Some(response) => Ok(response),
                 None => return Poll::Pending,

@@ -25,7 +25,7 @@ impl Symbols {
 
     /// Starts the slow part of the first symbolizing ahead of need.
     pub(crate) fn warm(&mut self) {
-        // Every stack that a task gives starts with this frame, and has none of this thread's others.
+        // Only the first frame is one that a task's stack will have too.
         self.ask(vec![unwind::here().into_iter().take(1).collect()]);
     }
 

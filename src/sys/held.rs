@@ -2,8 +2,7 @@
 
 use std::mem::ManuallyDrop;
 
-/// Like an `Option`, which keeps its tag inside the value and so copies it twice more. For a request
-/// that is a third of the layer's time.
+/// Used in place of an `Option`, whose `take` writes a tag into the value and so has to copy it out first.
 pub(crate) struct Held<T> {
     value: ManuallyDrop<T>,
     here: bool,

@@ -1,8 +1,6 @@
 //! Every `unsafe` block and every Linux-only call, behind safe functions.
 #![allow(unsafe_code)]
 
-#[cfg(feature = "otel")]
-pub(crate) mod filtered;
 pub(crate) mod held;
 pub(crate) mod memory;
 pub(crate) mod probe;

@@ -108,8 +108,8 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Act {
         }
     };
     if !overdue {
-        round.unanswered.update(|count| count + 1);
-        // One that waits for a thread is not given up on any sooner.
+        // A worker that is draining has no time to keep its notes waiting.
+        round.unanswered.update(|count| count + usize::from(!entry.worker().is_draining()));
         entry.due = now + if lane.is_some() { AGAIN } else { patience::SHORTEST };
         return Act::Wake(waker);
     }

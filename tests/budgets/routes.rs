@@ -124,3 +124,20 @@ async fn changed_budget_holds_for_requests_that_start_later() {
     };
     assert_eq!(tokio::join!(get(&app, "/"), later), ((503, 15), (503, 3)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn request_keeps_the_slow_after_that_it_started_with() {
+    let worker = worker(Settings::new());
+    let (mut observer, changer) = (worker.observe(), worker.clone());
+    let handler = async move || {
+        changer.set("slow_after", "1").unwrap();
+        sleep(seconds(10)).await;
+    };
+    let app = Router::new().route("/", routing::get(handler)).layer(TimeoutLayer::for_worker(&worker));
+
+    for slow in [false, true] {
+        assert_eq!(get(&app, "/").await, (200, 10));
+        next_event(&mut observer).await;
+        assert_eq!(next_event(&mut observer).await.note.is_some(), slow);
+    }
+}
