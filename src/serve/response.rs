@@ -23,9 +23,8 @@ pub(super) struct Responding {
     token: Option<Token>,
 }
 
-#[allow(clippy::large_enum_variant, reason = "boxing would cost each request an allocation")]
 enum Place {
-    Here(Handler),
+    Here(Box<Handler>),
     /// With its task, unless it shares the stream's.
     Apart {
         _task: Option<Task>,
@@ -53,7 +52,7 @@ impl Responding {
         } else {
             // Not polled before hyper asks. It may yet find the client gone, or be unable to answer
             // because the client has not read an earlier response.
-            Place::Here(handler)
+            Place::Here(Box::new(handler))
         };
         Self { handler, token: Some(token) }
     }
