@@ -31,8 +31,12 @@ const QUEUE: &str = "262144";
 /// A virtual machine's speed changes from one second to the next, so the servers take turns this short.
 const TURN: Duration = Duration::from_millis(50);
 
+/// Two processes of one program differ by a percent or two, so each gets only this many rounds.
+const ROUNDS_A_PROCESS: usize = 3;
+
 /// A server under load, and what its rounds measured.
 struct Entrant {
+    command: Command,
     server: Server,
     family: Vec<Pid>,
     receiver: Option<Receiver>,
@@ -42,10 +46,24 @@ struct Entrant {
 }
 
 impl Entrant {
-    fn new(command: &mut Command, receiver: Option<Receiver>) -> Result<Self> {
-        let server = Server::start(command)?;
+    fn new(mut command: Command, receiver: Option<Receiver>) -> Result<Self> {
+        let server = Server::start(&mut command)?;
         let family = server.process.family()?;
-        Ok(Self { server, family, receiver, micros: Vec::new(), requests: 0, received: Received::default() })
+        Ok(Self {
+            command,
+            server,
+            family,
+            receiver,
+            micros: Vec::new(),
+            requests: 0,
+            received: Received::default(),
+        })
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        self.server = Server::start(&mut self.command)?;
+        self.family = self.server.process.family()?;
+        Ok(())
     }
 
     /// Stops or continues the server together with its load.
@@ -66,7 +84,7 @@ impl Entrant {
 }
 
 /// Gives each server a second of load in all, while the others are stopped.
-fn round(entrants: &mut [&mut Entrant], load: Load, path: &str) -> Result<()> {
+fn round(entrants: &mut [&mut Entrant], load: Load, path: &str, counts: bool) -> Result<()> {
     let seconds = entrants.len() as u32;
     let mut loads = Vec::new();
     for entrant in &*entrants {
@@ -95,24 +113,28 @@ fn round(entrants: &mut [&mut Entrant], load: Load, path: &str) -> Result<()> {
         thread::sleep(EXPORT_DELAY * 3 / 2);
     }
     for ((entrant, (_, before)), requests) in entrants.iter_mut().zip(loads).zip(requests) {
+        let received = entrant.receiver.as_ref().map(Receiver::take);
+        if !counts {
+            continue;
+        }
         entrant.micros.push((procfs::cpu(&entrant.family)? - before).as_secs_f64() * 1e6 / requests as f64);
         entrant.requests += requests;
-        if let Some(Received { spans, shapes }) = entrant.receiver.as_ref().map(Receiver::take) {
+        if let Some(Received { spans, shapes }) = received {
             entrant.received = Received { spans: entrant.received.spans + spans, shapes };
         }
     }
     Ok(())
 }
 
-/// Measures `rounds` rounds, after one to warm up.
+/// Measures `rounds` rounds. A new process first has one to warm up.
 fn compete(mut entrants: Vec<&mut Entrant>, load: Load, path: &str, rounds: usize) -> Result<()> {
-    round(&mut entrants, load, path)?;
-    for entrant in &mut entrants {
-        (entrant.micros, entrant.requests, entrant.received) = Default::default();
-    }
-    for _ in 0..rounds {
+    for number in 0..rounds {
+        if number % ROUNDS_A_PROCESS == 0 {
+            entrants.iter_mut().filter(|_| number > 0).try_for_each(|entrant| entrant.restart())?;
+            round(&mut entrants, load, path, false)?;
+        }
         entrants.rotate_left(1);
-        round(&mut entrants, load, path)?;
+        round(&mut entrants, load, path, true)?;
     }
     Ok(())
 }
@@ -138,11 +160,11 @@ fn method(rounds: usize) -> String {
 }
 
 pub fn untraced(options: &Options) -> Result<()> {
-    let rounds = options.rounds.unwrap_or(options.size(11, 1));
+    let rounds = options.rounds.unwrap_or(options.size(12, 1));
     table("CPU, telemetry off", &method(rounds), "load | `run` | bare axum | ratio | target");
     for (name, load, most) in [("HTTP/1.1, wrk", Load::Wrk, 1.03), ("HTTP/2, h2load", Load::H2load, 1.10)] {
         if name.contains(&options.only) && installed(load.program()) {
-            let entrant = |stack| Entrant::new(&mut server(stack), None);
+            let entrant = |stack| Entrant::new(server(stack), None);
             let (mut ours, mut bare) = (entrant(stack::RUN)?, entrant(stack::BARE)?);
             compete(vec![&mut ours, &mut bare], load, "/hello", rounds)?;
             let result = ratio(paired([&ours, &bare], |[ours, bare]| ours / bare), 1.0, most);
@@ -158,7 +180,7 @@ pub fn untraced(options: &Options) -> Result<()> {
 fn layers(rounds: usize) -> Result<()> {
     let columns = "peer | lastwords' layer | the peer's | bare axum | ratio | target";
     table("CPU, a layer under `axum::serve`", "The ratio is of what each adds. HTTP/1.1, wrk.", columns);
-    let entrant = |stack| Entrant::new(&mut server(stack), None);
+    let entrant = |stack| Entrant::new(server(stack), None);
     let (mut ours, mut bare) = (entrant(stack::LAYER)?, entrant(stack::BARE)?);
     let (mut tower, mut tower_http) = (entrant(stack::TOWER)?, entrant(stack::TOWER_HTTP)?);
     compete(vec![&mut ours, &mut bare, &mut tower, &mut tower_http], Load::Wrk, "/hello", rounds)?;
@@ -173,7 +195,7 @@ pub fn traced(options: &Options) -> Result<()> {
     if !installed(Load::Wrk.program()) {
         return Ok(());
     }
-    let rounds = options.rounds.unwrap_or(options.size(5, 1));
+    let rounds = options.rounds.unwrap_or(options.size(9, 1));
     table(
         "CPU, traced and exported",
         &format!("{} The ratio is of what each adds to bare axum. HTTP/1.1, wrk.", method(rounds)),
@@ -198,10 +220,11 @@ pub fn traced(options: &Options) -> Result<()> {
                 .env("OTEL_BSP_SCHEDULE_DELAY", EXPORT_DELAY.as_millis().to_string())
                 .env("OTEL_BSP_MAX_QUEUE_SIZE", QUEUE)
                 .env("OTEL_METRICS_EXPORTER", "none");
-            Entrant::new(command.envs(change), Some(receiver))
+            command.envs(change);
+            Entrant::new(command, Some(receiver))
         };
         let variant = |wanted: bool, change| wanted.then(|| entrant(stack::TRACED, Some(change))).transpose();
-        let mut bare = Entrant::new(&mut server(stack::BARE), None)?;
+        let mut bare = Entrant::new(server(stack::BARE), None)?;
         let (mut ours, mut usual) = (entrant(stack::TRACED, None)?, entrant(stack::USUAL, None)?);
         let mut metered = variant(share == 1.0 && spans == 1.0, ("OTEL_METRICS_EXPORTER", "otlp"))?;
         let mut unrecorded = variant(share == 1.0, ("LASTWORDS_RECORDER_SIZE", "0"))?;
