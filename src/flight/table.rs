@@ -62,7 +62,9 @@ impl Slot {
 }
 
 /// Slots that are looked at together, so that the watchdog can pass over those with nothing due.
+/// Every request reads this, so it is aligned to share no cache line with what a thread writes.
 #[derive(Debug)]
+#[repr(align(128))]
 pub(crate) struct Chunk {
     /// No slot here is due before this.
     earliest: checked::AtomicU64,
