@@ -65,8 +65,8 @@ impl Visitor for Timing<'_> {
 fn main() {
     let runtime = &contenders::runtime();
     let mut criterion = Criterion::default()
-        .warm_up_time(Duration::from_millis(100))
-        .measurement_time(Duration::from_millis(500))
+        .warm_up_time(Duration::from_millis(50))
+        .measurement_time(Duration::from_millis(150))
         .sample_size(20)
         .nresamples(2_000)
         .without_plots()
