@@ -18,7 +18,6 @@ use axum::{
     response::Response,
     routing::{Route, future::RouteFuture},
 };
-use pin_project::pin_project;
 use thread_local::ThreadLocal;
 use tower_layer::layer_fn;
 use tower_service::Service;
@@ -85,9 +84,7 @@ impl Service<Request> for Numbered {
 }
 
 /// The router's future.
-#[pin_project]
 pub(super) struct Handler {
-    #[pin]
     pub(super) route: RouteFuture<Infallible>,
     /// Until the first poll.
     pub(super) start: Option<(Lease, Arc<Exchange>)>,
@@ -98,10 +95,10 @@ impl Future for Handler {
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.project();
+        let this = self.get_mut();
         if let Some(start) = this.start.take() {
             STARTING.set(Some(start));
         }
-        this.route.poll(cx)
+        Pin::new(&mut this.route).poll(cx)
     }
 }

@@ -5,7 +5,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use opentelemetry::{Array, Value};
 use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
 
-/// Lengths below this take one byte.
+/// Lengths and numbers below this take one byte.
 const SHORT: usize = 0x80;
 
 /// How long a string value may be.
@@ -46,15 +46,20 @@ pub(super) fn delimited_len(len: usize) -> usize {
     1 + encoded_len_varint(len as u64) + len
 }
 
+#[inline(always)]
+fn key_and_varint(key: u8, value: u64, out: &mut Vec<u8>) {
+    if value < SHORT as u64 {
+        out.extend_from_slice(&[key, value as u8]);
+    } else {
+        out.push(key);
+        encode_varint(value, out);
+    }
+}
+
 /// The start of a length-delimited field whose length is known.
 #[inline(always)]
 pub(super) fn header(number: u8, len: usize, out: &mut Vec<u8>) {
-    if len < SHORT {
-        out.extend_from_slice(&[delimited(number), len as u8]);
-    } else {
-        out.push(delimited(number));
-        encode_varint(len as u64, out);
-    }
+    key_and_varint(delimited(number), len as u64, out);
 }
 
 #[inline(always)]
@@ -73,13 +78,7 @@ pub(super) fn text(number: u8, text: &str, out: &mut Vec<u8>) {
 
 #[inline(always)]
 fn varint(number: u8, value: u64, out: &mut Vec<u8>) {
-    match value {
-        ..0x80 => out.extend_from_slice(&[key(number, WireType::Varint), value as u8]),
-        _ => {
-            out.push(key(number, WireType::Varint));
-            encode_varint(value, out);
-        }
-    }
+    key_and_varint(key(number, WireType::Varint), value, out);
 }
 
 /// A count or an enum, left out if it is zero.

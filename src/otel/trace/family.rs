@@ -88,8 +88,8 @@ impl Members {
         Some(child)
     }
 
-    pub(super) fn take_children(&mut self) -> Vec<Option<Box<Open>>> {
-        std::mem::take(&mut self.children)
+    pub(super) fn take_children(&mut self) -> impl Iterator<Item = Box<Open>> + use<> {
+        std::mem::take(&mut self.children).into_iter().flatten()
     }
 }
 

@@ -135,7 +135,7 @@ fn open(
         let mut details = Details::new();
         conventions::add_details(head, peer, &mut details);
         let mut opening = Scratch::take();
-        tracer.opening(&name, &SpanKind::Server, started, &details, &mut opening);
+        tracer.opening(&name, &SpanKind::Server, Some(started), &details, &mut opening);
         tracer.record(&mut open, parent.span_context(), &mut opening);
         details.drain(..).for_each(|detail| open.span.set_attribute(detail));
     }
@@ -262,11 +262,8 @@ impl Trace for RequestTrace {
         drop(members);
 
         let processor = &self.tracing.processor;
-        let mut open: Vec<_> = children
-            .into_iter()
-            .flatten()
-            .filter_map(|child| tracer::interrupt(child, note.at, processor, forced))
-            .collect();
+        let mut open: Vec<_> =
+            children.filter_map(|child| tracer::interrupt(child, note.at, processor, forced)).collect();
         open.sort();
         note.open_spans = open.into_iter().map(|(_, name)| name).collect();
         self.measure(note.status, Some(note.cause.as_str()), note.elapsed);

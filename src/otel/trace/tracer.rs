@@ -55,13 +55,13 @@ impl Tracer {
         &self,
         name: &str,
         kind: &SpanKind,
-        start: SystemTime,
+        start: Option<SystemTime>,
         attributes: &[KeyValue],
         out: &mut Vec<u8>,
     ) {
         if self.processor.records() {
             let room = CELL_ROOM.saturating_sub(FRAMING + self.scope.len() + codec::IDS_LEN);
-            codec::encode_opening(name, kind, start, attributes, room, out);
+            codec::encode_opening(name, kind, start.unwrap_or_else(SystemTime::now), attributes, room, out);
         }
     }
 
@@ -78,14 +78,8 @@ impl Tracer {
     fn open(&self, builder: SpanBuilder, parent: &Context) -> Box<Open> {
         let mut opening = Scratch::take();
         let kind = builder.span_kind.as_ref().unwrap_or(&SpanKind::Internal);
-        let start = builder.start_time.unwrap_or_else(SystemTime::now);
-        self.opening(
-            &builder.name,
-            kind,
-            start,
-            builder.attributes.as_deref().unwrap_or_default(),
-            &mut opening,
-        );
+        let attributes = builder.attributes.as_deref().unwrap_or_default();
+        self.opening(&builder.name, kind, builder.start_time, attributes, &mut opening);
         let mut open = Open::start(&self.sdk, builder, parent);
         self.record(&mut open, parent.span().span_context(), &mut opening);
         open

@@ -139,15 +139,14 @@ fn compete(mut entrants: Vec<&mut Entrant>, load: Load, path: &str, rounds: usiz
     Ok(())
 }
 
-/// The median over the rounds of what `figure` makes of each round's times.
-fn paired<const N: usize>(entrants: [&Entrant; N], figure: impl Fn([f64; N]) -> f64) -> f64 {
-    let of_round = |round| figure(entrants.map(|entrant| entrant.micros[round]));
-    median(&(0..entrants[0].micros.len()).map(of_round).collect::<Vec<_>>())
+/// The median over the rounds of what `figure` makes of the two times in each.
+fn paired(one: &Entrant, other: &Entrant, figure: fn(f64, f64) -> f64) -> f64 {
+    median(&one.micros.iter().zip(&other.micros).map(|(one, other)| figure(*one, *other)).collect::<Vec<_>>())
 }
 
 /// The cells for what ours adds to the bare server, as a share of what the peer adds.
 fn added(ours: &Entrant, peer: &Entrant, bare: &Entrant, most: f64) -> String {
-    let over_bare = |entrant| paired([entrant, bare], |[entrant, bare]| entrant / bare - 1.0);
+    let over_bare = |entrant| paired(entrant, bare, |entrant, bare| entrant / bare - 1.0);
     ratio(over_bare(ours), over_bare(peer), most)
 }
 
@@ -160,14 +159,14 @@ fn method(rounds: usize) -> String {
 }
 
 pub fn untraced(options: &Options) -> Result<()> {
-    let rounds = options.rounds.unwrap_or(options.size(12, 1));
+    let rounds = options.rounds(12);
     table("CPU, telemetry off", &method(rounds), "load | `run` | bare axum | ratio | target");
     for (name, load, most) in [("HTTP/1.1, wrk", Load::Wrk, 1.03), ("HTTP/2, h2load", Load::H2load, 1.10)] {
         if name.contains(&options.only) && installed(load.program()) {
             let entrant = |stack| Entrant::new(server(stack), None);
             let (mut ours, mut bare) = (entrant(stack::RUN)?, entrant(stack::BARE)?);
             compete(vec![&mut ours, &mut bare], load, "/hello", rounds)?;
-            let result = ratio(paired([&ours, &bare], |[ours, bare]| ours / bare), 1.0, most);
+            let result = ratio(paired(&ours, &bare, |ours, bare| ours / bare), 1.0, most);
             row!("{name} | {} | {} | {result}", spread(&ours.micros), spread(&bare.micros));
         }
     }
@@ -195,7 +194,7 @@ pub fn traced(options: &Options) -> Result<()> {
     if !installed(Load::Wrk.program()) {
         return Ok(());
     }
-    let rounds = options.rounds.unwrap_or(options.size(9, 1));
+    let rounds = options.rounds(9);
     table(
         "CPU, traced and exported",
         &format!("{} The ratio is of what each adds to bare axum. HTTP/1.1, wrk.", method(rounds)),
@@ -243,7 +242,7 @@ pub fn traced(options: &Options) -> Result<()> {
         print("", &ours)?;
         metered.iter().try_for_each(|metered| print(", our metrics on", metered))?;
         recorder.extend(unrecorded.map(|off| {
-            let cost = paired([&ours, &off], |[on, off]| on - off) * 1000.0 / spans;
+            let cost = paired(&ours, &off, |on, off| on - off) * 1000.0 / spans;
             format!("{name} | {} | {} | {cost:.0}", spread(&ours.micros), spread(&off.micros))
         }));
     }

@@ -60,7 +60,7 @@ pub fn run(options: &Options) -> Result<()> {
             continue;
         }
         let mut sides: [Answers; 2] = Default::default();
-        for _ in 0..options.rounds.unwrap_or(options.size(3, 1)) {
+        for _ in 0..options.rounds(3) {
             for (stack, answers) in stacks.iter().zip(&mut sides) {
                 let millis = trial.budget.as_millis().to_string();
                 receiver.take();

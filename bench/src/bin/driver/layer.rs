@@ -31,7 +31,7 @@ fn measure(options: &Options) -> Result<TempDir> {
 
 pub fn run(options: &Options) -> Result<()> {
     // A virtual machine can be slow for longer than one case takes.
-    let runs = options.rounds.unwrap_or(options.size(5, 1));
+    let runs = options.rounds(5);
     let homes = (0..runs).map(|_| measure(options)).collect::<Result<Vec<_>>>()?;
     table(
         "The layer alone",

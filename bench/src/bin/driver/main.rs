@@ -45,6 +45,10 @@ impl Options {
     fn size<T>(&self, full: T, quick: T) -> T {
         if self.quick { quick } else { full }
     }
+
+    fn rounds(&self, full: usize) -> usize {
+        self.rounds.unwrap_or(self.size(full, 1))
+    }
 }
 
 fn main() -> Result<ExitCode> {
