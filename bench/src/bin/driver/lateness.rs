@@ -67,8 +67,9 @@ pub fn run(options: &Options) -> Result<()> {
                 let server = Server::start(receiver.server(stack).env(stack::BUDGET_MS, millis))?;
                 (0..trial.repeats).try_for_each(|_| trial.send(server.address, answers))?;
                 if *stack == stack::TRACED {
-                    let count = (trial.together * trial.repeats) as u64;
-                    until("every note has arrived", || Ok(receiver.spans() > count))?;
+                    // A crowd comes with two other requests, and one showed the server to be up.
+                    let count = ((trial.together + 2) * trial.repeats + 1) as u64;
+                    until("every note has arrived", || Ok(receiver.spans() >= count))?;
                 }
             }
         }

@@ -32,8 +32,9 @@ const USUAL: &[Part] = &[
     ("replacement", replacement::run),
     ("rolling", rolling::run),
     ("scale", scale::run),
+    ("build", build::run),
 ];
-const BY_NAME: &[Part] = &[("build", build::run), ("receiver", receiver::run)];
+const BY_NAME: &[Part] = &[("receiver", receiver::run)];
 
 struct Options {
     quick: bool,
