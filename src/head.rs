@@ -8,7 +8,7 @@ use crate::{
     note::method_index,
 };
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "otel"), allow(dead_code))]
 pub(crate) struct Head<'a> {
     pub(crate) method: &'a Method,

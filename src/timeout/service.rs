@@ -115,13 +115,13 @@ impl Shared {
         // Our own server calls an axum route, which runs nothing yet and so needs no span entered.
         let enters = answerer.is_none();
         let (flight, trace, admitted) =
-            self.start(&Head::of(request, &mut Known::default()), limit, has_body, M::METERS, answerer);
+            self.start(Head::of(request, &mut Known::default()), limit, has_body, M::METERS, answerer);
         if !admitted {
             return ResponseFuture::new(None, flight, trace);
         }
         let ticket = has_body.then(|| flight.ticket());
-        if has_body {
-            M::meter(request.body_mut(), Meter::of(ticket));
+        if let Some(ticket) = ticket {
+            M::meter(request.body_mut(), Meter::of(Some(ticket)));
         }
         let scope = trace.as_deref().filter(|_| enters);
         let called = flight.run(scope, || call(M::wrap(held.take(), Meter::of(ticket))));
@@ -133,7 +133,7 @@ impl Shared {
     #[inline(always)]
     fn start(
         &self,
-        head: &Head<'_>,
+        head: Head<'_>,
         limit: Option<Nanos>,
         has_body: bool,
         metered: bool,
@@ -149,14 +149,16 @@ impl Shared {
         if has_body && !metered {
             budget.suspect_upload();
         }
-        let trace = worker.sink.get().map(|sink| sink.start(head, answerer.as_ref().map(|it| it.peer())));
+        // The sink gets a copy, which lets `head` stay in registers when there is no sink.
+        let trace =
+            worker.sink.get().map(|sink| sink.start(&{ head }, answerer.as_ref().map(|it| it.peer())));
         worker.begin_request();
         let start = Start {
             worker,
             budget,
             own_budget: limit.is_some(),
             wait,
-            head,
+            head: &head,
             response: self.rules.response.as_ref(),
         };
         let flight = Flight::start(start, answerer, trace.as_ref());
