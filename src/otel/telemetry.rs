@@ -12,8 +12,8 @@ use std::{
 
 use opentelemetry::{global, propagation::TextMapPropagator};
 use opentelemetry_sdk::{metrics::SdkMeterProvider, trace::SdkTracerProvider};
-use tracing::{Level, Subscriber};
-use tracing_subscriber::{Layer, filter::filter_fn, registry::LookupSpan};
+use tracing::Subscriber;
+use tracing_subscriber::{Layer, filter::LevelFilter, registry::LookupSpan};
 
 use super::{
     Processor, Tracer, env,
@@ -28,7 +28,6 @@ use crate::{
     head::Head,
     log,
     note::{METHODS, Note},
-    stack,
     state::sink::{Delivery, Peer, Sink, Trace, UNATTACHED},
     sync::{Detached, Mutex},
 };
@@ -113,18 +112,15 @@ impl Telemetry {
     /// The `tracing` layer that turns the application's spans and events into OpenTelemetry's.
     ///
     /// It is `tracing-opentelemetry`'s, without the attributes for location, thread, target and idle
-    /// time. It takes every level from the application's own code, and INFO and above from libraries. For other choices, build that
-    /// layer around [`tracer`](Self::tracer).
+    /// time. It takes INFO and above. For other choices, build that layer
+    /// around [`tracer`](Self::tracer).
     pub fn layer<S>(&self) -> impl Layer<S> + use<S>
     where
         S: Subscriber + for<'a> LookupSpan<'a>,
     {
-        // What libraries say below INFO is plentiful, and may hold a query or a statement's values.
-        let filter = filter_fn(|it| {
-            *it.level() <= Level::INFO
-                || it.target().starts_with("otel::")
-                || it.file().is_some_and(stack::is_application_file)
-        });
+        // Without a level hint, a library's check for DEBUG reaches the per-layer filters, which then
+        // drop the next event or span for every layer.
+        let filter = LevelFilter::INFO;
         self.tracer().map(|tracer| {
             tracing_opentelemetry::layer()
                 .with_tracer(tracer)

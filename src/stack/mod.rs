@@ -12,8 +12,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-#[cfg(feature = "otel")]
-pub(crate) use select::is_application_file;
 pub(crate) use symbolizer::Symbols;
 
 use crate::{

@@ -129,7 +129,7 @@ fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
     shown
 }
 
-pub(crate) fn is_application_file(file: &str) -> bool {
+fn is_application_file(file: &str) -> bool {
     let ours = file.starts_with(concat!(env!("CARGO_MANIFEST_DIR"), "/src/"));
     // A package has a `src` of its own, which tells it from the application's module `vendor`.
     let packaged = |place: &&str| file.split_once(place).is_some_and(|(_, rest)| rest.contains("/src/"));
