@@ -1,7 +1,6 @@
 //! The shutdown notice from outside: streams, the watch endpoint, the examples and the connector.
 
-#[path = "../support/mod.rs"]
-mod support;
+use process_tests as support;
 
 mod browser;
 mod connector;

@@ -1,7 +1,6 @@
 //! The main job from outside: time out, count, quit gracefully, flush, be replaced.
 
-#[path = "../support/mod.rs"]
-mod support;
+use process_tests as support;
 
 mod retiring;
 mod start_up;

@@ -84,7 +84,7 @@ fn panic_that_aborts_leaves_its_message_and_location() {
     let span = obituary(&collector, &trace, "SIGABRT", true);
     assert!(span.event("exception").unwrap()["exception.message"].contains("woke up on the wrong side"));
     assert!(span.get("code.file.path").ends_with("routes.rs"));
-    let source = include_str!("../../examples/sleepy/routes.rs");
+    let source = include_str!("../../../examples/sleepy/routes.rs");
     let line = source.lines().nth(span.get("code.line.number").parse::<usize>().unwrap() - 1);
     assert!(line.unwrap().contains("panic!"));
 }

@@ -1,6 +1,6 @@
 //! Our own server in this process: routes of every kind, and what goes over one connection.
 
-mod support;
+use process_tests as support;
 
 use std::{
     future::pending,

@@ -1,7 +1,6 @@
 //! Budgets, queue time, gRPC, observers and metrics: in this process on a paused clock, and from outside.
 
-#[path = "../support/mod.rs"]
-mod support;
+use process_tests as support;
 
 mod clients;
 mod fit;

@@ -6,10 +6,8 @@
 //!
 //! The seed fixes the order of the faults and of each client's requests, but not how they interleave.
 
-#[path = "../support/rig.rs"]
-mod rig;
-#[path = "../support/mod.rs"]
-mod support;
+use process_tests as support;
+use process_tests::rig;
 
 mod chaos;
 mod ledger;

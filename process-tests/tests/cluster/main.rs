@@ -1,9 +1,7 @@
 //! Supervised workers from outside: replacement, deployment, stopping, probes and limits.
 
-#[path = "../support/rig.rs"]
-mod rig;
-#[path = "../support/mod.rs"]
-mod support;
+use process_tests as support;
+use process_tests::rig;
 
 mod limits;
 mod places;

@@ -1,12 +1,11 @@
 use std::{
-    collections::BTreeMap,
     env, fs,
     io::{BufRead, BufReader},
     net::SocketAddr,
     os::unix::process::CommandExt,
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
-    sync::{Arc, Mutex},
+    sync::Arc,
     thread,
 };
 
@@ -14,26 +13,9 @@ use rustix::process::{Pid, Signal};
 
 use super::{Client, Collector, Reply, Watched, eventually};
 
-/// Builds an example if it is stale, since `cargo test --test NAME` builds none, and gives its path.
+/// The path of a fixture or an example, which Cargo has built as a binary of this package.
 pub fn example(name: &str) -> PathBuf {
-    static BUILT: Mutex<BTreeMap<String, PathBuf>> = Mutex::new(BTreeMap::new());
-    let mut built = BUILT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-    let path = built.entry(name.to_owned()).or_insert_with(|| {
-        let mut cargo = Command::new(env!("CARGO"));
-        cargo
-            .args(["build", "--quiet", "--example", name])
-            .args((!cfg!(debug_assertions)).then_some("--release"));
-        // Build scripts watch these, so inheriting this test's would rebuild dependencies.
-        let describes_us =
-            |name: &String| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_");
-        env::vars().map(|(name, _)| name).filter(describes_us).for_each(|name| _ = cargo.env_remove(name));
-        assert!(
-            cargo.current_dir(env!("CARGO_MANIFEST_DIR")).status().unwrap().success(),
-            "{name} does not build"
-        );
-        env::current_exe().unwrap().ancestors().nth(2).unwrap().join("examples").join(name)
-    });
-    path.clone()
+    env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name)
 }
 
 fn pid(id: u32) -> Pid {

@@ -1,9 +1,10 @@
 //! What the process tests share: a collector, a server process and a plain HTTP/1.1 client.
-#![allow(dead_code, unused_imports, reason = "each test program uses its own part of this")]
+#![allow(missing_docs, missing_debug_implementations, reason = "only this package's tests use it")]
 
 mod client;
 mod collector;
 mod process;
+pub mod rig;
 
 use std::{
     sync::{Condvar, Mutex},

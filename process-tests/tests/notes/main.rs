@@ -1,8 +1,7 @@
 //! What a note says and that it always goes out, for every way in which a request can hang or end.
 #![cfg(target_os = "linux")]
 
-#[path = "../support/mod.rs"]
-mod support;
+use process_tests as support;
 
 mod answers;
 mod builds;
@@ -30,8 +29,8 @@ fn prepared(launch: Launch, collector: &Collector) -> Launch {
 /// The places, as `file:line`, that the fixture marks with `// at: NAME`.
 fn marked(name: &str) -> Vec<String> {
     let files = [
-        ("hangs.rs", include_str!("../fixtures/notes/hangs.rs")),
-        ("endings.rs", include_str!("../fixtures/notes/endings.rs")),
+        ("hangs.rs", include_str!("../../fixtures/notes/hangs.rs")),
+        ("endings.rs", include_str!("../../fixtures/notes/endings.rs")),
     ];
     let mark = format!("// at: {name}");
     let mut places = Vec::new();

@@ -1,9 +1,7 @@
 //! What reaches the collector and the log when a worker dies, or the collector is in trouble.
 
-#[path = "../support/rig.rs"]
-mod rig;
-#[path = "../support/mod.rs"]
-mod support;
+use process_tests as support;
+use process_tests::rig;
 
 mod crowds;
 mod dying;

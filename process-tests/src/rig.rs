@@ -1,5 +1,4 @@
 //! What the tests of `fixture-cluster` share: its flags, its probes, an HTTP/2 client and `/proc`.
-#![allow(dead_code, reason = "each test program uses its own part of this")]
 
 use std::{env, fs, net::SocketAddr, path::Path, str::FromStr, sync::Arc, thread};
 
@@ -8,7 +7,7 @@ use rustix::process::{Resource, Rlimit};
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::support::*;
+use crate::*;
 
 pub const NAP: &str = "/sleepy?nap_seconds=600";
 
