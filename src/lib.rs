@@ -9,56 +9,44 @@ mod server;
 #[cfg(feature = "supervisor")]
 mod supervisor;
 
-#[cfg(feature = "serve")]
-mod health;
-mod notice;
-#[cfg(feature = "serve")]
-mod serve;
-mod timeout;
-
 #[cfg(feature = "otel")]
 pub mod otel;
+mod timeout;
 
-mod flight;
-mod recorder;
-mod reporter;
-mod stack;
-mod state;
-mod watchdog;
 mod worker;
 
-mod budget;
-mod clock;
-mod config;
-mod error;
-mod head;
-mod log;
-mod note;
-mod pool;
-mod reply;
-mod sync;
-mod sys;
+mod request;
 
+mod lifecycle;
+mod recorder;
+
+mod note;
+
+mod config;
+mod sys;
+mod util;
+
+#[cfg(feature = "serve")]
+pub use self::server::{
+    Handle, Server,
+    http::{App, Connection},
+    serve,
+};
 #[cfg(feature = "axum")]
-pub use self::notice::watch;
+pub use self::worker::notice::watch;
 pub use self::{
     config::Settings,
-    error::{BoxError, Error},
+    lifecycle::phase::{Phase, Reason, Signal},
     note::{Cause, Frame, Note, RequestInfo},
-    notice::{Notice, UntilNotice, WATCH_PATH},
-    state::{
-        events::{RequestEvent, RequestState},
-        phase::{Phase, Reason, Signal},
-    },
+    request::events::{RequestEvent, RequestState},
     timeout::{
         Deadline, KeepBody, Limit, MeterBody, Metered, RequestBody, ResponseFuture, Timeout, TimeoutLayer,
     },
-    worker::{Observation, Observer, Phases, Worker},
-};
-#[cfg(feature = "serve")]
-pub use self::{
-    serve::{App, Connection},
-    server::{Handle, Server, serve},
+    util::error::{BoxError, Error},
+    worker::{
+        Observation, Observer, Phases, Worker,
+        notice::{Notice, UntilNotice, WATCH_PATH},
+    },
 };
 
 /// Compiles every snippet of the manual.
@@ -76,6 +64,7 @@ mod manual {
         notice: "../docs/notice.md",
         running: "../docs/running.md",
         settings: "../docs/settings.md",
+        spans: "../docs/spans.md",
         telemetry: "../docs/telemetry.md",
     }
 }

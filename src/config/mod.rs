@@ -6,10 +6,7 @@ mod tests;
 
 use std::{env, ffi::OsString, time::Duration};
 
-#[cfg(feature = "serve")]
-pub(crate) use parse::{Address, address};
-
-use crate::{Error, log};
+use crate::{Error, util::log};
 
 const PREFIX: &str = "LASTWORDS_";
 /// Tells a worker its role: `<control version>:<supervisor's pid>:<inode of the worker's socket>`.

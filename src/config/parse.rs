@@ -1,6 +1,8 @@
 //! The kinds of setting. Each has a `Value`, `given` for a builder's argument and `read` for text.
 
-use std::{path::Path, time::Duration};
+use std::time::Duration;
+
+use crate::util::address::address;
 
 /// Longer times are refused, so that sums of them cannot overflow a clock.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -41,22 +43,6 @@ fn number(text: &str, most: u64) -> Result<u64, String> {
         Ok(_) => Err(format!("above the limit of {most}")),
         Err(_) if is_off(text) => Ok(0),
         Err(_) => Err("expected a whole number".to_owned()),
-    }
-}
-
-/// Something to listen on.
-#[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Address<'a> {
-    Tcp(&'a str),
-    Unix(&'a Path),
-}
-
-pub(crate) fn address(text: &str) -> Result<Address<'_>, String> {
-    let has_port = |(host, port): (&str, &str)| !host.is_empty() && port.parse::<u16>().is_ok();
-    match text.strip_prefix("unix:") {
-        Some(path) if !path.is_empty() => Ok(Address::Unix(Path::new(path))),
-        None if !text.contains('/') && text.rsplit_once(':').is_some_and(has_port) => Ok(Address::Tcp(text)),
-        _ => Err("expected host:port, such as 127.0.0.1:3000 or [::]:3000, or unix:PATH".to_owned()),
     }
 }
 

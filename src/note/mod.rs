@@ -1,6 +1,8 @@
 //! The note: what is known about a request that did not finish. Plain data, for every sink.
 
+mod log;
 mod request;
+pub(crate) mod stack;
 mod text;
 
 use std::time::{Duration, SystemTime};

@@ -12,10 +12,12 @@ use opentelemetry_semantic_conventions::attribute as key;
 use rustc_hash::FxHashMap;
 
 use crate::{
-    head::Head,
     note::METHODS,
-    state::sink::{Outcome, Peer},
-    sync::Mutex,
+    request::{
+        head::Head,
+        sink::{Outcome, Peer},
+    },
+    util::sync::Mutex,
 };
 
 /// Text from a request is cut to these lengths.

@@ -14,7 +14,7 @@ pub(crate) use self::{
     resource::resource,
     vars::{Var, Vars, pairs},
 };
-use crate::{Error, log};
+use crate::{Error, util::log};
 
 /// Whether `OTEL_SDK_DISABLED` switches all telemetry off.
 pub(crate) fn disabled() -> Result<bool, Error> {

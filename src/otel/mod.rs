@@ -14,16 +14,17 @@
 //! # }
 //! ```
 
-#[cfg(feature = "supervisor")]
-mod afterlife;
 mod codec;
 mod conventions;
 mod env;
 mod export;
+mod layer;
 mod logs;
 mod metrics;
 mod noted;
 mod otlp;
+#[cfg(feature = "supervisor")]
+mod recovery;
 mod telemetry;
 mod trace;
 

@@ -13,7 +13,7 @@ use std::{
 use opentelemetry::{global, propagation::TextMapPropagator};
 use opentelemetry_sdk::{metrics::SdkMeterProvider, trace::SdkTracerProvider};
 use tracing::Subscriber;
-use tracing_subscriber::{Layer, filter::LevelFilter, registry::LookupSpan};
+use tracing_subscriber::{Layer, registry::LookupSpan};
 
 use super::{
     Processor, Tracer, env,
@@ -24,12 +24,16 @@ use super::{
 };
 use crate::{
     Error, Worker,
-    flight::table,
-    head::Head,
-    log,
     note::{METHODS, Note},
-    state::sink::{Delivery, Peer, Sink, Trace, UNATTACHED},
-    sync::{Detached, Mutex},
+    request::{
+        head::Head,
+        sink::{Delivery, Peer, Sink, Trace, UNATTACHED},
+        table,
+    },
+    util::{
+        log,
+        sync::{Detached, Mutex},
+    },
 };
 
 /// Sets up OTLP export of traces, metrics and logs from the standard `OTEL_*` variables.
@@ -107,29 +111,6 @@ impl Telemetry {
             UNATTACHED.fetch_add(1, Ordering::Relaxed);
         }
         Self(Arc::new(Inner { attached: AtomicBool::new(tracing.is_none()), tracing, logs }))
-    }
-
-    /// The `tracing` layer that turns the application's spans and events into OpenTelemetry's.
-    ///
-    /// It is `tracing-opentelemetry`'s, without the attributes for location, thread, target and idle
-    /// time. It takes INFO and above. For other choices, build that layer
-    /// around [`tracer`](Self::tracer).
-    pub fn layer<S>(&self) -> impl Layer<S> + use<S>
-    where
-        S: Subscriber + for<'a> LookupSpan<'a>,
-    {
-        // Without a level hint, a library's check for DEBUG reaches the per-layer filters, which then
-        // drop the next event or span for every layer.
-        let filter = LevelFilter::INFO;
-        self.tracer().map(|tracer| {
-            tracing_opentelemetry::layer()
-                .with_tracer(tracer)
-                .with_location(false)
-                .with_threads(false)
-                .with_target(false)
-                .with_tracked_inactivity(false)
-                .with_filter(filter)
-        })
     }
 
     /// A `tracing` layer that exports the application's events as OpenTelemetry logs. Give it a filter.
@@ -214,8 +195,8 @@ impl Sink for Inner {
     }
 
     #[cfg(feature = "supervisor")]
-    fn inherit(&self, remains: &mut crate::recorder::remains::Remains) {
-        super::afterlife::speak_for(remains, &self.tracing().processor);
+    fn inherit(&self, remains: &mut crate::recorder::recovery::Recovered) {
+        super::recovery::speak_for(remains, &self.tracing().processor);
     }
 
     /// The three signals go out side by side, so that none takes another's time.

@@ -5,9 +5,9 @@
 //! is a [`Block`], whose head is published after its body. Without a supervisor there is no shared
 //! memory, and the same items live on the heap.
 
-pub(crate) mod card;
 #[cfg(feature = "supervisor")]
-pub(crate) mod remains;
+pub(crate) mod recovery;
+pub(crate) mod requests;
 #[cfg(feature = "otel")]
 pub(crate) mod spans;
 #[cfg(all(test, feature = "supervisor", feature = "otel"))]
@@ -21,7 +21,10 @@ use std::{
     },
 };
 
-use crate::{clock, sync::Mutex, sys::memory::Block};
+use crate::{
+    sys::memory::Block,
+    util::{clock, sync::Mutex},
+};
 
 const WORD: usize = size_of::<u64>();
 const PAGE_WORDS: usize = 8192;

@@ -4,8 +4,8 @@ use std::cell::RefCell;
 
 use super::{Holds, PAGE_WORDS, RECORDER, WORD, fill};
 use crate::{
-    pool::{Cache, Pool},
     sys::memory::Block,
+    util::pool::{Cache, Pool},
 };
 
 pub(super) const CELL_WORDS: usize = 64;

@@ -6,8 +6,8 @@ use proptest::prelude::*;
 
 use super::{
     Holds, MAGIC, PAGE_WORDS, PANIC_WORDS, WORD,
-    card::CARD_WORDS,
-    remains::{self, Death, Remains},
+    recovery::{self, Death, Recovered},
+    requests::CARD_WORDS,
     spans::{self, CELL_WORDS},
 };
 
@@ -98,9 +98,9 @@ impl Image {
 }
 
 /// As after a death at second 10 of the worker's clock.
-pub(crate) fn read(bytes: &[u8], exit: &str) -> Result<Remains, String> {
+pub(crate) fn read(bytes: &[u8], exit: &str) -> Result<Recovered, String> {
     let at = SystemTime::UNIX_EPOCH + Duration::from_secs(1010);
-    remains::read(bytes, &Death { index: 3, exit: exit.to_owned(), at })
+    recovery::read(bytes, &Death { index: 3, exit: exit.to_owned(), at })
 }
 
 #[test]

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use tokio::sync::watch;
 
-use crate::{Error, Settings, Worker, config::Wishes, sync::Mutex};
+use crate::{Error, Settings, Worker, config::Wishes, util::sync::Mutex};
 
 /// Stops a [`Server`](super::Server) or changes its settings, from any thread of any of its processes.
 ///

@@ -1,22 +1,21 @@
 //! Wiring: `serve`, `run`, and a worker's life under them.
 
+mod boot;
 mod handle;
-mod life;
+pub(crate) mod http;
 #[cfg(feature = "supervisor")]
 mod run;
 
 use std::{fmt, io, os::fd::AsFd, process::ExitCode, time::Duration};
 
+use ::http::{Response, request::Parts};
 use bytes::Bytes;
 pub use handle::Handle;
-use http::{Response, request::Parts};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 use crate::{
-    App, BoxError, Connection, Error, Limit, Settings, Signal, Worker,
-    config::for_each_setting,
-    serve::{Wrap, socket::Bound},
-    timeout::Rules,
+    App, BoxError, Connection, Error, Limit, Settings, Signal, Worker, config::for_each_setting,
+    server::http::Wrap, timeout::Rules, util::socket::Bound,
 };
 
 /// Serves `app` in this process, in place of `axum::serve`, with settings from the environment.

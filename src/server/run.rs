@@ -4,10 +4,10 @@ use std::{num::NonZero, process::ExitCode, thread};
 
 use super::Server;
 use crate::{
-    App, BoxError, Error, Reason, Signal, Worker, log,
-    serve::socket::Bound,
-    supervisor::{self, link::Link},
+    App, BoxError, Error, Reason, Signal, Worker, supervisor,
+    supervisor::link::Link,
     sys,
+    util::{log, socket::Bound},
     worker::signals,
 };
 

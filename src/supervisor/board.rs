@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 
-use crate::health::{Source, status::Status};
+use crate::worker::probes::{Source, status::Status};
 
 /// How long `/status` waits for a worker's figures. One that is frozen or booting shows its last.
 const POLL_WAIT: Duration = Duration::from_millis(100);

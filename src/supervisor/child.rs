@@ -28,7 +28,7 @@ use super::{
     policy::{Id, Offence},
     protocol::{self, Orders, Report, VERSION},
 };
-use crate::{config::ROLE, log, sys};
+use crate::{config::ROLE, sys, util::log};
 
 /// A program that stays the same whatever happens to its file.
 #[derive(Debug)]

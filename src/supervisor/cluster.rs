@@ -16,20 +16,21 @@ use super::{
     Setup,
     board::Board,
     child::{Child, News, Program},
-    estate,
     policy::{Action, Event, Id, Image, Policy},
     protocol::{self, Orders, Report},
+    recovery,
 };
 use crate::{
     Error, Reason, Settings, Signal,
     config::Wishes,
-    health::{
-        Source,
-        status::{self, NoteStatus, Status, WorkerStatus},
+    lifecycle::life::RECENT_NOTES,
+    recorder,
+    request::sink::Sink,
+    util::{log, socket::Bound},
+    worker::probes::{
+        Source, status,
+        status::{NoteStatus, Status, WorkerStatus},
     },
-    log, recorder,
-    serve::socket::Bound,
-    state::{life::RECENT_NOTES, sink::Sink},
 };
 
 /// Readiness holds this long with no worker serving; the kernel keeps the connections meanwhile.
@@ -195,7 +196,7 @@ impl Cluster {
     }
 
     fn bury(&mut self, child: &Child) {
-        let (why, notes) = estate::settle(child, self.sink.as_deref());
+        let (why, notes) = recovery::settle(child, self.sink.as_deref());
         self.remember(notes.iter().rev().map(NoteStatus::of));
         match &mut self.ending {
             Some(ending) if !child.report.flushing => ending.flush_by = None,

@@ -24,11 +24,9 @@ use super::protocol::{self, Orders, Report, VERSION};
 use crate::{
     Error, Phase, Reason, Worker,
     config::ROLE,
-    health::status::NoteStatus,
-    log, recorder,
-    serve::socket::Bound,
-    sync::{self, Mutex},
-    sys,
+    recorder, sys,
+    util::{log, socket::Bound, sync, sync::Mutex},
+    worker::probes::status::NoteStatus,
 };
 
 #[derive(Debug)]

@@ -3,10 +3,10 @@
 mod board;
 mod child;
 mod cluster;
-mod estate;
 pub(crate) mod link;
 mod policy;
 mod protocol;
+mod recovery;
 
 use std::{
     process::{self, ExitCode},
@@ -20,10 +20,9 @@ use self::cluster::{Cluster, Ending};
 use crate::{
     Error, Reason, Settings, Signal,
     config::Wishes,
-    health, log,
-    serve::socket::Bound,
-    state::sink::{self, Sink},
-    worker::{hooks::Hooks, signals},
+    request::{sink, sink::Sink},
+    util::{log, socket::Bound},
+    worker::{hooks::Hooks, probes, signals},
 };
 
 /// The least time for the last flush. A worker's own has usually just shown what the collector can do.
@@ -65,7 +64,7 @@ pub(crate) fn run(setup: Setup) -> Result<ExitCode, Error> {
 
 /// Waits for something to happen, lets the cluster decide and act, and so on until it has stopped.
 async fn supervise(setup: Setup) -> Result<Ending, Error> {
-    let probes = health::bind(&setup.settings)?;
+    let probes = probes::bind(&setup.settings)?;
     let (signalled, mut signals) = mpsc::unbounded_channel();
     let exited = signalled.clone();
     signals::listen(&Signal::ALL, &setup.left_signals, move |signal| _ = signalled.send(Some(signal)))?;
@@ -77,7 +76,7 @@ async fn supervise(setup: Setup) -> Result<Ending, Error> {
     wishes.mark_changed();
     let mut cluster = Cluster::new(setup, told)?;
     let mut polls = cluster.board.polls.subscribe();
-    tokio::spawn(health::serve(probes, health::routes(cluster.board.clone(), public)));
+    tokio::spawn(probes::serve(probes, probes::routes(cluster.board.clone(), public)));
     loop {
         let next = cluster.step();
         if let Some(ending) = cluster.ending() {

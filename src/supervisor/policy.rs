@@ -86,7 +86,7 @@ struct Member {
 }
 
 #[derive(Clone, Copy, Debug, Default)]
-struct Seat {
+struct Slot {
     /// Replacements in a row of workers that were young.
     streak: u32,
     /// Since when, and how long, the next start waits.
@@ -98,7 +98,7 @@ pub(super) struct Policy {
     settings: Settings,
     random: fastrand::Rng,
     members: BTreeMap<Id, Member>,
-    seats: Vec<Seat>,
+    seats: Vec<Slot>,
     next_id: Id,
     wanted: Image,
     /// The latest image of which a worker has booted.
@@ -111,7 +111,7 @@ pub(super) struct Policy {
 impl Policy {
     pub(super) fn new(settings: Settings, seed: u64) -> Self {
         Self {
-            seats: vec![Seat::default(); settings.workers.min(MOST_SEATS)],
+            seats: vec![Slot::default(); settings.workers.min(MOST_SEATS)],
             settings,
             random: fastrand::Rng::with_seed(seed),
             members: BTreeMap::new(),
@@ -153,7 +153,7 @@ impl Policy {
                 self.wanted = image;
                 self.seats.iter_mut().for_each(|seat| seat.wait = None);
             }
-            Event::AddSeat if self.seats.len() < MOST_SEATS => self.seats.push(Seat::default()),
+            Event::AddSeat if self.seats.len() < MOST_SEATS => self.seats.push(Slot::default()),
             Event::RemoveSeat if self.seats.len() > 1 => {
                 self.seats.pop();
                 self.relieve(self.seats.len(), None, Reason::Signal(Signal::Ttou), now);
@@ -230,7 +230,7 @@ impl Policy {
         let wait =
             streak.checked_sub(1).map_or(Duration::ZERO, |doublings| FIRST_WAIT * (1 << doublings.min(10)));
         let wait = wait.min(LONGEST_WAIT).mul_f64(0.9 + self.random.f64() / 5.0).min(LONGEST_WAIT);
-        *seat = Seat { streak: streak.saturating_add(1), wait: Some((now, wait)) };
+        *seat = Slot { streak: streak.saturating_add(1), wait: Some((now, wait)) };
     }
 
     /// What to do now, and when to ask again at the latest.

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Reason, Signal, health::status::NoteStatus};
+use crate::{Reason, Signal, worker::probes::status::NoteStatus};
 
 pub(super) const VERSION: u32 = 1;
 

@@ -20,7 +20,7 @@ mod linux {
         time::{Duration, Instant},
     };
 
-    use crate::sys::unwind::{self, DEPTH};
+    use crate::sys::{unwind, unwind::DEPTH};
 
     /// The kernel's id of a thread. Unlike a `pthread_t`, it is safe to signal after the thread ended.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -14,19 +14,19 @@ use http_body_util::{
 };
 use pin_project::pin_project;
 
-use crate::flight::Ticket;
+use crate::request::RequestHandle;
 
 /// Tells a request's budget when reading its body waits.
 #[derive(Debug)]
 pub struct Meter {
-    ticket: Option<Ticket>,
+    ticket: Option<RequestHandle>,
     waiting: bool,
 }
 
 impl Meter {
     /// Without a ticket it does nothing.
     #[inline]
-    pub(super) fn of(ticket: Option<Ticket>) -> Self {
+    pub(super) fn of(ticket: Option<RequestHandle>) -> Self {
         Self { ticket, waiting: false }
     }
 

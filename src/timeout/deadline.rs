@@ -1,8 +1,8 @@
 use std::time::Duration;
 
 use crate::{
-    clock::{self, NEVER},
-    flight::Ticket,
+    request::RequestHandle,
+    util::{clock, clock::NEVER},
 };
 
 /// A request's deadline, for its handler to read and extend. An axum extractor.
@@ -16,14 +16,14 @@ use crate::{
 /// }
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Deadline(Ticket);
+pub struct Deadline(RequestHandle);
 
 impl Deadline {
     /// The deadline of the request whose handler is calling. A task that the handler spawns has
     /// none of its own: move this one into it.
     #[must_use]
     pub fn current() -> Option<Self> {
-        Ticket::current().map(Self)
+        RequestHandle::current().map(Self)
     }
 
     /// The time left; zero once the request is over, and `None` if it is exempt.
@@ -51,6 +51,6 @@ impl<S: Sync> axum::extract::FromRequestParts<S> for Deadline {
     type Rejection = (http::StatusCode, &'static str);
 
     async fn from_request_parts(_: &mut http::request::Parts, _: &S) -> Result<Self, Self::Rejection> {
-        Self::current().ok_or(crate::reply::NO_LAYER)
+        Self::current().ok_or(crate::request::reply::NO_LAYER)
     }
 }

@@ -12,15 +12,15 @@ use http::Response;
 use pin_project::{pin_project, pinned_drop};
 
 use crate::{
-    flight::{
-        Flight, Landing, Ticket,
-        entry::{Entry, Errand},
+    note::{
+        Cause,
+        stack::{CAPPED, Capture},
     },
-    note::Cause,
-    reply, reporter,
-    stack::{self, CAPPED, Capture},
-    state::{
+    request::{
+        Flight, Landing, RequestHandle,
+        entry::{Entry, PollAction},
         events::RequestState,
+        panic, reply, reporter,
         sink::{Outcome, Trace},
     },
 };
@@ -66,7 +66,7 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        if let Some(outer) = Ticket::current().filter(|_| this.flight.is_some()) {
+        if let Some(outer) = RequestHandle::current().filter(|_| this.flight.is_some()) {
             join_late(outer, this.flight, this.trace);
         }
         let trace = this.trace.as_deref();
@@ -76,10 +76,10 @@ where
         loop {
             let ran = match flight.errand() {
                 None => flight.run(trace, || polled = poll_inner(this.inner.as_mut(), cx)),
-                Some(Errand::Poll { cause, stack }) => {
+                Some(PollAction::Poll { cause, stack }) => {
                     poll_for_note(flight, trace, this.inner.as_mut(), cx, cause, stack).map(|it| polled = it)
                 }
-                Some(Errand::Reply) => break,
+                Some(PollAction::Reply) => break,
             };
             if let Err(payload) = ran {
                 report_panic(flight, payload);
@@ -150,7 +150,7 @@ fn report(flight: &Flight, cause: Cause, capture: Capture) {
 
 #[cold]
 pub(super) fn report_panic(flight: &Flight, payload: Box<dyn Any + Send>) {
-    let (message, capture) = stack::panic::caught(&*payload);
+    let (message, capture) = panic::caught(&*payload);
     if let Some(mut case) = flight.open_case(Cause::Panic) {
         (case.note.panic, case.capture) = (Some(message), capture);
         reporter::submit(case);
@@ -186,7 +186,7 @@ fn client_left<F: Future>(flight: &Flight, trace: Option<&dyn Trace>, inner: Pin
 /// This layer was called on another task than the outer one, as behind a `Buffer`, and so learns
 /// only now that the request has a deadline already.
 #[cold]
-fn join_late(outer: Ticket, flight: &mut Option<Flight>, trace: &mut Option<Arc<dyn Trace>>) {
+fn join_late(outer: RequestHandle, flight: &mut Option<Flight>, trace: &mut Option<Arc<dyn Trace>>) {
     let terms = |entry: &mut Entry| {
         let granted = entry.own_budget.then_some(entry.budget.granted);
         entry.is_open().then(|| (granted, entry.response.clone(), entry.worker().clone()))

@@ -7,7 +7,10 @@ use tower_layer::Layer;
 use super::{KeepBody, MeterBody, Timeout};
 use crate::{
     Settings, Worker,
-    clock::{self, NEVER, Nanos},
+    util::{
+        clock,
+        clock::{NEVER, Nanos},
+    },
 };
 
 /// The budget that a rule gives a request.

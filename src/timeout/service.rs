@@ -15,14 +15,18 @@ use super::{
     layer::Shared,
 };
 use crate::{
-    budget::Budget,
-    clock::{NEVER, Nanos},
-    flight::{Answerer, Flight, Start, Ticket},
-    head::{self, Head, Known},
     note::Cause,
-    reporter,
-    state::{events::RequestState, sink::Trace},
+    request::{
+        Answerer, Flight, RequestHandle, Start,
+        budget::Budget,
+        events::RequestState,
+        head,
+        head::{Head, Known},
+        reporter,
+        sink::Trace,
+    },
     sys::held::Held,
+    util::clock::{NEVER, Nanos},
 };
 
 /// The service that [`TimeoutLayer`](super::TimeoutLayer) makes.
@@ -107,7 +111,7 @@ impl Shared {
         let mut held = Held::new(request);
         let request = held.get();
         let limit = self.rules.limit_of(request);
-        if let Some(outer) = Ticket::current() {
+        if let Some(outer) = RequestHandle::current() {
             self.join(outer, limit, head::route(request));
             return ResponseFuture::joined(call(M::wrap(held.take(), Meter::of(None))));
         }
@@ -171,7 +175,7 @@ impl Shared {
     }
 
     /// Applies this layer to the request that an outer one is running.
-    fn join(&self, outer: Ticket, limit: Option<Nanos>, route: &str) {
+    fn join(&self, outer: RequestHandle, limit: Option<Nanos>, route: &str) {
         // Around a layer that has a worker, one made by `TimeoutLayer::new` must not take the count.
         let worker = self.rules.limit.is_none().then_some(&self.worker.state);
         let joined = outer.change(|entry| {

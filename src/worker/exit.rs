@@ -13,14 +13,16 @@ use super::{
     schedule::{CLOSING, Schedule},
 };
 use crate::{
-    flight::{entry::Stage, table},
-    log,
-    state::{
-        Holder, WorkerState,
+    lifecycle::{
         life::Life,
         phase::{Phase, Reason},
-        sink,
     },
+    request::{
+        entry::Stage,
+        group::{Holder, WorkerState},
+        sink, table,
+    },
+    util::log,
 };
 
 /// How often the table is looked at while it is all that is waited for. Requests do not announce

@@ -3,9 +3,12 @@
 use std::{fmt, sync::Arc, time::Instant};
 
 use crate::{
-    log, stack,
-    state::phase::Reason,
-    sync::{Detached, Mutex},
+    lifecycle::phase::Reason,
+    request::panic,
+    util::{
+        log,
+        sync::{Detached, Mutex},
+    },
 };
 
 type Hook = Box<dyn FnOnce(Reason) + Send>;
@@ -66,7 +69,7 @@ impl Hooks {
             match ended {
                 Some(Ok(())) => {}
                 Some(Err(payload)) => {
-                    log::error(format!("exit hook {name:?} panicked: {}", stack::panic::message(&*payload)))
+                    log::error(format!("exit hook {name:?} panicked: {}", panic::message(&*payload)))
                 }
                 None => log::error(format!(
                     "exit hook {name:?} did not finish in {:.3} s",

@@ -2,7 +2,10 @@
 
 pub(crate) mod exit;
 pub(crate) mod hooks;
+pub(crate) mod notice;
 mod observe;
+#[cfg(feature = "serve")]
+pub(crate) mod probes;
 mod schedule;
 #[cfg(unix)]
 pub(crate) mod signals;
@@ -20,15 +23,10 @@ pub use observe::{Observation, Observer, Phases};
 use self::hooks::Hooks;
 use crate::{
     Error, Settings,
-    flight::{Ticket, table},
-    log,
-    stack::{self, Symbols},
-    state::{
-        WorkerState,
-        phase::{Phase, Reason},
-    },
-    sync::{self, Mutex},
-    watchdog,
+    lifecycle::phase::{Phase, Reason},
+    note::stack::Symbols,
+    request::{RequestHandle, group::WorkerState, panic, table, watchdog},
+    util::{log, sync, sync::Mutex},
 };
 
 /// One serving process: its count of timeouts, its phase, its reason to quit and its exit hooks.
@@ -80,7 +78,7 @@ impl Worker {
 
     /// `index` is `Some` under a supervisor.
     pub(crate) fn booting(settings: Settings, index: Option<usize>) -> Self {
-        stack::panic::watch(|| Ticket::current().is_some());
+        panic::watch(|| RequestHandle::current().is_some());
 
         let parts = Arc::<Parts>::default();
         let hooks = parts.hooks.clone();

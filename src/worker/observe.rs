@@ -3,9 +3,9 @@
 use tokio::sync::{broadcast, watch};
 
 use super::Worker;
-use crate::state::{
-    events::RequestEvent,
-    phase::{Phase, Status},
+use crate::{
+    lifecycle::phase::{Phase, Status},
+    request::events::RequestEvent,
 };
 
 /// How many events are kept for an observer that has fallen behind.

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::{Settings, state::life::Life};
+use crate::{Settings, lifecycle::life::Life};
 
 /// Kept back from `stop_timeout` for the cut, the last log line and the end of the process.
 pub(super) const CLOSING: Duration = Duration::from_millis(400);
@@ -78,7 +78,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::state::phase::{Phase, Reason};
+    use crate::lifecycle::phase::{Phase, Reason};
 
     fn serving() -> Life {
         let mut life = Life::default();

@@ -10,8 +10,8 @@ use signal_hook::{consts, iterator::Signals, low_level};
 use super::Worker;
 use crate::{
     Error,
-    state::phase::{Phase, Reason, Signal},
-    sync,
+    lifecycle::phase::{Phase, Reason, Signal},
+    util::sync,
 };
 
 fn number(signal: Signal) -> c_int {

@@ -11,7 +11,7 @@ use opentelemetry_sdk::{
 use opentelemetry_semantic_conventions::resource::{PROCESS_PID, SERVICE_INSTANCE_ID, SERVICE_NAME};
 
 use super::{Vars, pairs};
-use crate::{Error, log};
+use crate::{Error, util::log};
 
 /// A random UUID. Without one, the cumulative metrics of two workers would be the same series.
 static INSTANCE_ID: LazyLock<String> = LazyLock::new(|| {

@@ -27,8 +27,8 @@ use super::{
 };
 use crate::{
     Error,
-    recorder::spans::{self, Record},
-    state::sink::Delivery,
+    recorder::{spans, spans::Record},
+    request::sink::Delivery,
 };
 
 /// The span processor that holds lastwords' export queue.

@@ -13,15 +13,15 @@ use tokio::sync::Notify;
 
 use super::queue::{Batch, Queue};
 use crate::{
-    Error, log,
+    Error,
     otel::{
         codec,
         env::Batching,
         otlp::{Endpoint, Outcome},
     },
-    recorder::spans::{self, Record},
-    state::sink::Delivery,
-    sync::{self, Mutex},
+    recorder::{spans, spans::Record},
+    request::sink::Delivery,
+    util::{log, sync, sync::Mutex},
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);

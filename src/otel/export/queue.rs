@@ -2,7 +2,10 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use crate::recorder::spans::{self, PAGE_ROOM, Page, Record};
+use crate::recorder::{
+    spans,
+    spans::{PAGE_ROOM, Page, Record},
+};
 
 /// The memory for all spans. Ordinary ones give way to notes when it runs out.
 const ROOM: usize = 64 << 20;

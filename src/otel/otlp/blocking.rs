@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{Endpoint, Outcome};
-use crate::{Error, log};
+use crate::{Error, util::log};
 
 /// The waits before each retry, unless the collector names its own.
 const BACKOFF: [Duration; 2] = [Duration::from_millis(100), Duration::from_millis(400)];

@@ -6,8 +6,9 @@ use http::{HeaderMap, HeaderName, HeaderValue, Uri, uri::Scheme};
 
 use super::{Signal, tls::Tls};
 use crate::{
-    Error, log,
+    Error,
     otel::env::{Var, Vars, pairs},
+    util::log,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,7 +1,7 @@
 //! A request's spans while they are open.
 
-mod family;
 mod request;
+mod request_spans;
 mod tracer;
 
 use opentelemetry::{propagation::TextMapPropagator, trace::TracerProvider};

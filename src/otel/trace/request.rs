@@ -16,21 +16,24 @@ use opentelemetry_semantic_conventions::attribute as key;
 
 use super::{
     Span, Tracing,
-    family::{Family, Open},
+    request_spans::{Open, RequestSpans},
     tracer::{self, HANDOFF},
 };
 use crate::{
-    flight::Ticket,
-    head::Head,
-    log,
     note::{Cause, METHODS, Note, TraceIds},
     otel::{
-        conventions::{self, Details, Identity, Route},
+        conventions,
+        conventions::{Details, Identity, Route},
         export::Scratch,
         metrics::Measured,
         noted,
     },
-    state::sink::{Outcome, Peer, Trace},
+    request::{
+        RequestHandle,
+        head::Head,
+        sink::{Outcome, Peer, Trace},
+    },
+    util::log,
 };
 
 /// Room for every attribute that an ordinary server span gets.
@@ -42,7 +45,7 @@ type SpinOnce<T> = spin::once::Once<T, spin::Yield>;
 struct RequestTrace {
     tracing: &'static Tracing,
     ids: TraceIds,
-    family: Arc<Family>,
+    family: Arc<RequestSpans>,
     /// Other instrumentation started the server span, and will end it.
     adopted: bool,
     /// The caller's context, and this family.
@@ -68,8 +71,8 @@ thread_local! {
 }
 
 /// The family of the request whose code this thread is running.
-pub(super) fn current_family() -> Option<Arc<Family>> {
-    let trace: Arc<dyn Any + Send + Sync> = Ticket::current()?.with(|entry| entry.trace.clone())??;
+pub(super) fn current_family() -> Option<Arc<RequestSpans>> {
+    let trace: Arc<dyn Any + Send + Sync> = RequestHandle::current()?.with(|entry| entry.trace.clone())??;
     Some(trace.downcast_ref::<RequestTrace>()?.family.clone())
 }
 
@@ -77,8 +80,10 @@ pub(crate) fn start(tracing: &'static Tracing, head: &Head<'_>, peer: Option<&Pe
     let (method, grpc) = (head.method_index(), head.known.grpc);
     let identity = Identity { method, route: Route::of(head.route), path: head.uri.path(), grpc };
     let (current, started) = (Context::current(), SystemTime::now());
-    let outer =
-        current.has_active_span().then(|| Family::claim(current.span().span_context().span_id())).flatten();
+    let outer = current
+        .has_active_span()
+        .then(|| RequestSpans::claim(current.span().span_context().span_id()))
+        .flatten();
     let adopted = outer.is_some();
     let (family, mut parent) = match outer {
         Some(family) => (family, current),
@@ -117,7 +122,7 @@ fn open(
     identity: Identity<'_>,
     parent: &Context,
     started: SystemTime,
-) -> Arc<Family> {
+) -> Arc<RequestSpans> {
     let (tracer, name) = (&tracing.tracer, identity.name());
     let mut attributes = Vec::with_capacity(ATTRIBUTES);
     identity.add_attributes(&mut attributes);
@@ -139,7 +144,7 @@ fn open(
         tracer.record(&mut open, parent.span_context(), &mut opening);
         details.drain(..).for_each(|detail| open.span.set_attribute(detail));
     }
-    Family::new(open, parent.span_context().span_id())
+    RequestSpans::new(open, parent.span_context().span_id())
 }
 
 impl RequestTrace {

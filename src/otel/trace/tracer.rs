@@ -1,4 +1,4 @@
-//! A tracer around the SDK's, which puts the spans of a request into its [`Family`].
+//! A tracer around the SDK's, which puts the spans of a request into its [`RequestSpans`].
 
 use std::{borrow::Cow, cell::Cell as Local, sync::Arc, time::SystemTime};
 
@@ -9,21 +9,17 @@ use opentelemetry::{
 use opentelemetry_sdk::trace::{SdkTracer, SdkTracerProvider};
 
 use super::{
-    family::{Family, Open},
     request,
+    request_spans::{Open, RequestSpans},
 };
 use crate::{
-    otel::{
-        Processor, codec,
-        export::{self, Scratch},
-        noted,
-    },
+    otel::{Processor, codec, export, export::Scratch, noted},
     recorder::spans::{CELL_ROOM, Cell, FRAMING, Record},
 };
 
 thread_local! {
     /// The family whose server span is to stand for the next span that is built on this thread.
-    pub(super) static HANDOFF: Local<Option<Arc<Family>>> = const { Local::new(None) };
+    pub(super) static HANDOFF: Local<Option<Arc<RequestSpans>>> = const { Local::new(None) };
 }
 
 #[derive(Debug)]
@@ -86,7 +82,7 @@ impl Tracer {
     }
 
     #[inline(always)]
-    fn child(&self, builder: SpanBuilder, parent: &Context, family: Arc<Family>) -> Span {
+    fn child(&self, builder: SpanBuilder, parent: &Context, family: Arc<RequestSpans>) -> Span {
         let started = builder.start_time;
         let child = self.open(builder, parent);
         let context = child.span.span_context().clone();
@@ -148,7 +144,7 @@ impl trace::Tracer for Tracer {
                 // Instrumentation outside it keeps its span, and the layer adopts that.
                 None => {
                     let family =
-                        Family::new(self.open(builder, parent), parent.span().span_context().span_id());
+                        RequestSpans::new(self.open(builder, parent), parent.span().span_context().span_id());
                     family.offer();
                     Kind::Server { family, owner: Some(self.processor.clone()), renames: true }
                 }
@@ -158,7 +154,7 @@ impl trace::Tracer for Tracer {
         let parent_context = parent_span.span_context();
         let family = parent_context
             .is_sampled()
-            .then(|| parent.get::<Arc<Family>>().cloned().or_else(request::current_family));
+            .then(|| parent.get::<Arc<RequestSpans>>().cloned().or_else(request::current_family));
         match family.flatten().filter(|family| family.context.trace_id() == parent_context.trace_id()) {
             Some(family) => self.child(builder, parent, family),
             None => match builder.start_with_context(&self.sdk, parent) {
@@ -180,20 +176,20 @@ enum Kind {
     /// Records nothing.
     Ended(SpanContext),
     Child {
-        family: Arc<Family>,
+        family: Arc<RequestSpans>,
         place: usize,
         context: SpanContext,
     },
     /// A request's server span. Only its `owner` ends it from here.
     Server {
-        family: Arc<Family>,
+        family: Arc<RequestSpans>,
         owner: Option<Processor>,
         renames: bool,
     },
 }
 
 impl Span {
-    pub(super) fn of_server(family: Arc<Family>) -> Self {
+    pub(super) fn of_server(family: Arc<RequestSpans>) -> Self {
         Self(Kind::Server { family, owner: None, renames: true })
     }
 
@@ -286,7 +282,7 @@ impl trace::Span for Span {
                 self.0 = Kind::Ended(context.clone());
             }
             Kind::Server { family, owner, .. } => {
-                Family::claim(family.context.span_id());
+                RequestSpans::claim(family.context.span_id());
                 owner.take().iter().for_each(|processor| family.end_server(at, processor, |_| {}));
             }
         }

@@ -1,0 +1,4 @@
+//! A worker's phases.
+
+pub(crate) mod life;
+pub(crate) mod phase;

@@ -1,0 +1,61 @@
+//! The supervisor's export of what a worker left behind.
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
+
+use opentelemetry::trace::SpanId;
+
+use super::{Processor, codec, noted};
+use crate::recorder::{recovery::Recovered, spans};
+
+/// Queues the worker's finished spans as they are, and its open ones as ended by its death. Takes out
+/// of `remains` the notes of requests that turn out to have finished, and names the others' open spans.
+pub(super) fn speak_for(remains: &mut Recovered, processor: &Processor) {
+    let resource: Arc<[u8]> = match codec::decode_resource(&remains.resource) {
+        Some(_) if !remains.resource.is_empty() => remains.resource.as_slice().into(),
+        _ => processor.resource().clone(),
+    };
+    let mut finished = HashSet::new();
+    for (records, note) in &remains.finished {
+        // One damaged span would make the collector refuse its whole batch.
+        for (record, span) in
+            spans::records(records).filter_map(|it| Some((it, codec::decode_span(it.scope, it.span)?)))
+        {
+            finished.insert(span.span_context.span_id());
+            processor.push_record(&resource, record, *note);
+        }
+    }
+    let open = remains
+        .open
+        .iter()
+        .flat_map(|cell| spans::records(cell))
+        .filter_map(|it| codec::decode_span(it.scope, it.span));
+    let mut open: HashMap<_, _> = open.map(|span| (span.span_context.span_id(), span)).collect();
+    open.retain(|id, _| !finished.contains(id));
+    remains.notes.retain(|note| note.ids().is_none_or(|ids| !finished.contains(&ids.span.into())));
+
+    let mut children: HashMap<SpanId, Vec<SpanId>> = HashMap::new();
+    for (id, span) in &open {
+        children.entry(span.parent_span_id).or_default().push(*id);
+    }
+    for note in &mut remains.notes {
+        let server = note.ids().map_or(SpanId::INVALID, |ids| ids.span.into());
+        let mut parents = Vec::from_iter((server != SpanId::INVALID).then_some(server));
+        while let Some(parent) = parents.pop() {
+            let ids = children.remove(&parent).unwrap_or_default();
+            note.open_spans.extend(ids.iter().filter_map(|id| Some(open.get(id)?.name.to_string())));
+            parents.extend(ids);
+        }
+        processor.encode(&resource, &noted::server_span(note, open.remove(&server)), true);
+    }
+    for mut span in open.into_values() {
+        noted::interrupt(&mut span, remains.at);
+        processor.encode(&resource, &span, true);
+    }
+    processor.hurry();
+}
+
+#[cfg(test)]
+mod tests;

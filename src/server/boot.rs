@@ -1,0 +1,115 @@
+//! A worker's life under `serve` and `run`, from its boot to its exit status.
+
+use std::{future::pending, process::ExitCode};
+
+use sd_notify::NotifyState;
+
+use super::Server;
+use crate::{
+    App, BoxError, Error, Worker, config,
+    lifecycle::phase::{Phase, Reason},
+    server::http,
+    util::{log, socket::Bound, sync},
+    worker,
+    worker::{probes, signals},
+};
+
+impl Server {
+    /// Warns of what would quietly not work.
+    pub(super) fn check(&self) {
+        worker::check(&self.settings);
+        if let Some(variable) = (!self.read_env).then(config::any_variable).flatten() {
+            log::warn(format!("{variable} is set and ignored, because the program does not call with_env"));
+        }
+    }
+
+    /// A worker with no supervisor, which handles the signals and serves the probes itself.
+    pub(super) fn lone_worker(&self, listener: &Bound) -> Result<Worker, Error> {
+        self.check();
+        let probes = probes::bind(&self.settings)?;
+        let worker = self.worker(None);
+        signals::stop_on_signals(&worker, &self.left_signals)?;
+        log::info(format!("listening on {listener}"));
+
+        // The probes and systemd are served away from the request runtime, which may be blocked.
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
+        let runtime = runtime.map_err(Error::io("start the probes' runtime"))?;
+        let (routes, state) = (worker.health_routes(), worker.state.clone());
+        sync::spawn("health", move || {
+            runtime.block_on(async {
+                tokio::spawn(probes::serve(probes, routes));
+                let _ = state.status.subscribe().wait_for(|status| status.phase >= Phase::Serving).await;
+                if state.read(|life| life.booted) {
+                    let _ = sd_notify::notify(&[NotifyState::Ready]);
+                }
+                state.reached(Phase::Retiring).await;
+                let _ = sd_notify::notify(&[NotifyState::Stopping]);
+                state.reached(Phase::Exited).await;
+            });
+        });
+        Ok(worker)
+    }
+
+    pub(super) fn worker(&self, index: Option<usize>) -> Worker {
+        let worker = Worker::booting(self.settings.clone(), index);
+        worker.state.update(|life| life.served = true);
+        #[cfg(feature = "otel")]
+        self.telemetry.iter().for_each(|telemetry| telemetry.attach(&worker));
+        self.handle.bind(&worker);
+        worker
+    }
+
+    pub(super) async fn live<A, F>(
+        self,
+        worker: Worker,
+        listener: Bound,
+        boot: impl FnOnce(Worker) -> F,
+    ) -> Result<ExitCode, Error>
+    where
+        A: App,
+        F: Future<Output = Result<A, BoxError>>,
+    {
+        let state = worker.state.clone();
+        state.meet_runtime();
+        // A supervisor keeps this time itself, also for a boot that blocks.
+        let too_long = async {
+            match self.settings.boot_timeout.filter(|_| state.index.is_none()) {
+                Some(limit) => tokio::time::sleep(limit).await,
+                None => pending().await,
+            }
+        };
+        let booted = tokio::select! {
+            biased;
+            _ = state.reached(Phase::Retiring) => Ok(None),
+            app = boot(worker.clone()) => app.map(|app| Some(app.into_router())).map_err(|error| describe(&*error)),
+            () = too_long => Err("it was not ready within boot_timeout".to_owned()),
+        };
+        let ready = booted.and_then(|app| {
+            app.map(|app| Ok((app, listener.register().map_err(|error| error.to_string())?))).transpose()
+        });
+        let failure = ready.as_ref().err().cloned();
+        match ready {
+            Ok(Some((app, listener))) => {
+                tokio::spawn(http::accept(listener, app, worker.clone(), self.rules, self.wrap));
+            }
+            _ => state.update(|life| {
+                (life.boot_error, life.drained) = (failure.clone(), true);
+                life.retire(Reason::BootFailed);
+            }),
+        }
+        state.reached(Phase::Exited).await;
+        failure
+            .map_or_else(|| Ok(state.read(worker::exit::status).into()), |failure| Err(Error::Boot(failure)))
+    }
+}
+
+/// An error and its causes, on one line.
+fn describe(error: &(dyn std::error::Error + 'static)) -> String {
+    let mut text = error.to_string();
+    for cause in std::iter::successors(error.source(), |cause| cause.source()).map(ToString::to_string) {
+        if !text.contains(&cause) {
+            text = format!("{text}: {cause}");
+        }
+    }
+    text
+}

@@ -1,0 +1,78 @@
+//! Connections, and their drain.
+
+mod closing;
+mod conn_state;
+mod connection;
+mod detached;
+mod exchange;
+mod response;
+mod routes;
+
+use std::{any::Any, convert::Infallible, pin::pin, sync::Arc};
+
+use axum::{Router, extract::Request, response::IntoResponse};
+pub use conn_state::Connection;
+pub(crate) use connection::Wrap;
+use tower_service::Service;
+
+use self::{connection::Shared, routes::Routes};
+use crate::{TimeoutLayer, Worker, lifecycle::phase::Phase, timeout::Rules, util::socket::Listener};
+
+/// What `serve` and `run` can serve: an axum `Router`, tonic's routes as one, or any tower service
+/// that takes axum's request and cannot fail.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not an application that lastwords can serve",
+    note = "pass an axum `Router` whose state has been given with `with_state`, without `into_make_service`",
+    note = "for tonic, pass `Routes::new(service).into_axum_router()`"
+)]
+pub trait App {
+    #[doc(hidden)]
+    fn into_router(self) -> Router;
+}
+
+#[diagnostic::do_not_recommend]
+impl<S> App for S
+where
+    S: Service<Request, Error = Infallible, Response: IntoResponse, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+{
+    fn into_router(self) -> Router {
+        // A router stays one, so that the layer goes on each route, where the route is known.
+        let router = (&self as &dyn Any).downcast_ref::<Router>().cloned();
+        router.unwrap_or_else(|| Router::new().fallback_service(self))
+    }
+}
+
+/// The most connections taken from the kernel's queue when the whole server stops.
+const LAST_ACCEPTS: usize = 4096;
+
+/// Serves `app` until the drain begins. The connections then finish by themselves.
+pub(crate) async fn accept(
+    listener: Listener,
+    app: Router,
+    worker: Worker,
+    rules: Rules,
+    wrap: Option<Wrap>,
+) {
+    let state = worker.state.clone();
+    let (router, routes) = Routes::of(app, TimeoutLayer::with_rules(worker, rules));
+    let shared = Arc::new(Shared::new(state.clone(), router, routes, wrap));
+    let mut draining = pin!(state.reached(Phase::Draining));
+    state.update(|life| life.advance(Phase::Serving));
+    loop {
+        tokio::select! {
+            biased;
+            _ = &mut draining => break,
+            (stream, peer) = listener.accept() => connection::start(&shared, stream, peer),
+        }
+    }
+    // With no successor to accept them, the connections that the kernel has completed would be reset.
+    let heirless = state.read(|life| !life.relieved && (state.index.is_none() || life.stop.is_some()));
+    for (stream, peer) in listener.into_waiting().take(if heirless { LAST_ACCEPTS } else { 0 }) {
+        connection::start(&shared, stream, peer);
+    }
+    state.update(|life| life.drained = true);
+}

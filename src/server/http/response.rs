@@ -1,0 +1,148 @@
+//! A response on its way to hyper: its future and its body, which keep their exchange open.
+
+use std::{
+    convert::Infallible,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use axum::{body::Body, response::IntoResponse};
+use bytes::{Buf, Bytes};
+use http::{HeaderValue, Response, StatusCode, header};
+use http_body::{Frame, SizeHint};
+use tokio::task::JoinHandle;
+
+use super::{
+    detached::{DetachedHandler, Streams},
+    exchange::Token,
+    routes::Handler,
+};
+
+pub(super) struct Responding {
+    handler: Place,
+    token: Option<Token>,
+}
+
+enum Place {
+    Here(Box<Handler>),
+    /// With its task, unless it shares the stream's.
+    DetachedHandler {
+        _task: Option<Task>,
+    },
+}
+
+/// Cancels the handler when the client leaves, as dropping its future would.
+struct Task(JoinHandle<()>);
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+impl Responding {
+    #[inline(always)]
+    pub(super) fn new(handler: Handler, token: Token) -> Self {
+        let exchange = &token.0;
+        let handler = if exchange.http2 {
+            Streams::stage(DetachedHandler::new(handler, exchange.clone()));
+            Place::DetachedHandler { _task: None }
+        } else if exchange.is_apart() {
+            Place::DetachedHandler {
+                _task: Some(Task(tokio::spawn(DetachedHandler::new(handler, exchange.clone())))),
+            }
+        } else {
+            // Not polled before hyper asks. It may yet find the client gone, or be unable to answer
+            // because the client has not read an earlier response.
+            Place::Here(Box::new(handler))
+        };
+        Self { handler, token: Some(token) }
+    }
+
+    pub(super) fn refusal(status: StatusCode, token: Token) -> Self {
+        token.0.leave(status.into_response());
+        Self { handler: Place::DetachedHandler { _task: None }, token: Some(token) }
+    }
+}
+
+impl Future for Responding {
+    type Output = Result<Response<Sending>, Infallible>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.get_mut();
+        let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
+        let Ok(mut response) = match &mut this.handler {
+            Place::Here(handler) => ready!(Pin::new(handler).poll(cx)),
+            Place::DetachedHandler { .. } => match exchange.left_response(cx.waker()) {
+                Some(response) => Ok(response),
+                None => return Poll::Pending,
+            },
+        };
+        exchange.respond(response.status());
+        let status = response.status();
+        let last = exchange.line.worker.is_draining() || status == StatusCode::REQUEST_TIMEOUT;
+        if last && !exchange.http2 && status != StatusCode::SWITCHING_PROTOCOLS {
+            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
+        }
+        let token = this.token.take().expect("the token was just borrowed");
+        Poll::Ready(Ok(response.map(|body| Sending { body, token })))
+    }
+}
+
+pub(super) struct Sending {
+    body: Body,
+    token: Token,
+}
+
+impl http_body::Body for Sending {
+    type Data = Chunk;
+    type Error = axum::Error;
+
+    fn poll_frame(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Chunk>, axum::Error>>> {
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        polled.map_ok(|frame| {
+            frame.map_data(|bytes| Chunk { bytes, _token: self.token.0.http2.then(|| self.token.clone()) })
+        })
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.size_hint()
+    }
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        // hyper has the end of the response in its buffer, or is about to.
+        if !self.token.0.http2 {
+            self.token.0.line.set_unflushed(true);
+        }
+    }
+}
+
+/// HTTP/2 holds a body's bytes back for flow control, long after it has dropped the body.
+pub(super) struct Chunk {
+    bytes: Bytes,
+    _token: Option<Token>,
+}
+
+impl Buf for Chunk {
+    fn remaining(&self) -> usize {
+        self.bytes.remaining()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        self.bytes.chunk()
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}
