@@ -46,12 +46,25 @@ pub(crate) struct Measured {
     pub(crate) duration: Duration,
 }
 
+/// A finished gRPC call. Every label must come from a bounded set.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code)]
+pub(crate) struct MeasuredCall {
+    /// `package.Service/Method`, or `_OTHER`.
+    pub(crate) method: &'static str,
+    /// The name of the status, such as `OK` or `DEADLINE_EXCEEDED`.
+    pub(crate) status: Option<&'static str>,
+    pub(crate) error: Option<&'static str>,
+    pub(crate) duration: Duration,
+}
+
 /// The instruments, and the provider that exports them.
 #[derive(Clone, Debug)]
 pub(crate) struct Metrics {
     provider: SdkMeterProvider,
     meter: Meter,
     duration: Histogram<f64>,
+    call_duration: Histogram<f64>,
     timeouts: Counter<u64>,
     worker_exits: Counter<u64>,
 }
@@ -92,6 +105,12 @@ impl Metrics {
             duration: meter
                 .f64_histogram(HTTP_SERVER_REQUEST_DURATION)
                 .with_description("Duration of HTTP server requests.")
+                .with_unit("s")
+                .with_boundaries(BUCKETS.into())
+                .build(),
+            call_duration: meter
+                .f64_histogram("rpc.server.call.duration")
+                .with_description("Duration of incoming remote procedure calls.")
                 .with_unit("s")
                 .with_boundaries(BUCKETS.into())
                 .build(),
@@ -139,6 +158,16 @@ impl Metrics {
             add(KeyValue::new(ERROR_TYPE, error));
         }
         self.duration.record(request.duration.as_secs_f64(), &labels[..len]);
+    }
+
+    /// For a gRPC call, in place of [`request`](Self::request).
+    #[allow(dead_code)]
+    pub(crate) fn call(&self, call: &MeasuredCall) {
+        let mut labels =
+            vec![KeyValue::new("rpc.system.name", "grpc"), KeyValue::new("rpc.method", call.method)];
+        labels.extend(call.status.map(|status| KeyValue::new("rpc.response.status_code", status)));
+        labels.extend(call.error.map(|error| KeyValue::new(ERROR_TYPE, error)));
+        self.call_duration.record(call.duration.as_secs_f64(), &labels);
     }
 
     pub(crate) fn timeout(&self, route: Option<&'static str>) {

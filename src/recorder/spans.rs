@@ -28,6 +28,15 @@ impl Record<'_> {
         FRAMING + self.scope.len() + self.span.len()
     }
 
+    /// Adds this record to a run that [`records`] can read.
+    #[allow(dead_code)]
+    pub(crate) fn append_to(&self, run: &mut Vec<u8>) {
+        run.extend_from_slice(&(self.scope.len() as u32).to_le_bytes());
+        run.extend_from_slice(&(self.span.len() as u32).to_le_bytes());
+        run.extend_from_slice(self.scope);
+        run.extend_from_slice(self.span);
+    }
+
     fn write(&self, room: &mut [u8]) {
         let (framing, rest) = room.split_at_mut(FRAMING);
         framing[..4].copy_from_slice(&(self.scope.len() as u32).to_le_bytes());

@@ -135,7 +135,21 @@ impl Processor {
     }
 
     pub(super) fn push_record(&self, resource: &Arc<[u8]>, record: Record<'_>, note: bool) {
-        self.0.pump.iter().for_each(|pump| pump.push(resource, record, note));
+        self.0.pump.iter().for_each(|pump| pump.push(resource, [record], note));
+    }
+
+    /// Queues a run of framed records, as [`spans::records`] reads them, in one visit to the queue's lock.
+    #[allow(dead_code)]
+    pub(super) fn push_records(&self, resource: &Arc<[u8]>, records: &[u8], note: bool) {
+        if let Some(pump) = &self.0.pump {
+            pump.push(resource, spans::records(records), note);
+        }
+    }
+
+    /// The most characters that a string attribute of a span may have.
+    #[allow(dead_code)]
+    pub(super) fn value_limit(&self) -> Option<usize> {
+        self.0.value_limit
     }
 
     /// Sends what is queued without waiting for `OTEL_BSP_SCHEDULE_DELAY`.

@@ -132,13 +132,21 @@ impl Pump {
         self.state.lock().queue.use_recorder();
     }
 
-    pub(super) fn push(&self, resource: &Arc<[u8]>, record: Record<'_>, note: bool) {
+    pub(super) fn push<'a>(
+        &self,
+        resource: &Arc<[u8]>,
+        records: impl IntoIterator<Item = Record<'a>>,
+        note: bool,
+    ) {
         let mut state = self.state.lock();
-        state.queue.push(resource, record, note);
+        let was_empty = state.queue.len() == 0;
+        for record in records {
+            state.queue.push(resource, record, note);
+        }
         state.urgent |= note;
         let due = self.is_due(&state);
         // The first span starts the delay; after that the pump is told only once.
-        let tell = state.queue.len() == 1 || (due && !state.told);
+        let tell = was_empty || (due && !state.told);
         state.told |= due;
         drop(state);
         if tell {
