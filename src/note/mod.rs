@@ -107,6 +107,8 @@ pub struct Note {
     pub no_stack: Option<&'static str>,
     /// The names of the spans that were open, outermost first.
     pub open_spans: Vec<String>,
+    /// How many of the request's finished spans are missing from its trace, because it had too many to keep.
+    pub spans_left_out: usize,
     /// The worker's index.
     pub worker_index: usize,
     /// How the worker died: a signal's name, or an exit status.
@@ -130,6 +132,7 @@ impl Note {
             stacks: Vec::new(),
             no_stack: None,
             open_spans: Vec::new(),
+            spans_left_out: 0,
             worker_index: 0,
             worker_exit: None,
         }

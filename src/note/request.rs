@@ -37,6 +37,8 @@ pub struct RequestInfo {
     pub id: Option<String>,
     /// Whether it is a gRPC call.
     pub grpc: bool,
+    /// Whether it is a job, whose name is the route.
+    pub job: bool,
     pub(crate) ids: Option<TraceIds>,
 }
 

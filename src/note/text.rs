@@ -117,6 +117,9 @@ impl Display for Note {
         if !more.is_empty() {
             write!(f, " and {} more", more.len())?;
         }
+        if self.spans_left_out > 0 {
+            write!(f, "\n    {} spans were left out of the trace", self.spans_left_out)?;
+        }
         Ok(())
     }
 }

@@ -32,6 +32,7 @@ const GRPC: u8 = 2;
 const TRACED: u8 = 4;
 /// The ids are the hex digits of a trace id, as a `traceparent` header had them.
 const QUOTED: u8 = 8;
+const JOB: u8 = 16;
 
 #[derive(Debug)]
 pub(crate) struct RequestRecord(FixedBlock<{ CARD_WORDS - 1 }>);
@@ -62,7 +63,7 @@ impl RequestRecord {
     pub(crate) fn write(&mut self, started: Nanos, head: &Head<'_>, ids: Option<&TraceIds>) {
         let body = self.0.body_mut();
         body[..IDS].copy_from_slice(&started.to_le_bytes());
-        let mut flags = IN_USE | if head.known.grpc { GRPC } else { 0 };
+        let mut flags = IN_USE | if head.known.grpc { GRPC } else { 0 } | if head.is_job() { JOB } else { 0 };
         if let Some(ids) = ids.filter(|ids| ids.trace != 0) {
             body[IDS..IDS + 16].copy_from_slice(&ids.trace.to_le_bytes());
             body[IDS + 16..IDS + 24].copy_from_slice(&ids.span.to_le_bytes());
@@ -159,6 +160,7 @@ pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, Cause, RequestInfo)
         path,
         id: Some(id).filter(|id| !id.is_empty()),
         grpc: flags & GRPC != 0,
+        job: flags & JOB != 0,
         ids: ids.filter(|ids| ids.trace != 0),
     };
     Some((Nanos::from_le_bytes(*started), *ANSWERS.get(usize::from(answer))?, request))

@@ -25,6 +25,8 @@ pub(crate) struct Head<'a> {
 #[cfg_attr(not(feature = "otel"), allow(dead_code))]
 pub(crate) struct Known<'a> {
     pub(crate) grpc: bool,
+    /// It is a job and no request.
+    pub(crate) job: bool,
     pub(crate) host: Option<&'a HeaderValue>,
     pub(crate) user_agent: Option<&'a HeaderValue>,
     pub(crate) traceparent: Option<&'a HeaderValue>,
@@ -53,6 +55,12 @@ impl<'a> Head<'a> {
         }
         let (method, uri, version) = (request.method(), request.uri(), request.version());
         Self { method, uri, version, headers, route: route(request), known }
+    }
+
+    /// Whether this describes a job, whose name is the route.
+    #[inline]
+    pub(crate) fn is_job(&self) -> bool {
+        self.known.job
     }
 
     /// The method's place in [`METHODS`](crate::note::METHODS).

@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(crate) trait Sink: Send + Sync {
-    /// Starts a request's server span.
+    /// Starts a request's server span, or a job's span.
     fn start(&self, head: &Head<'_>, peer: Option<&Peer>) -> Arc<dyn Trace>;
     /// Exports a note that has no [`Trace`].
     fn note(&self, note: &Note);
@@ -36,10 +36,17 @@ pub(crate) trait Sink: Send + Sync {
 pub(crate) trait Trace: Any + Send + Sync {
     /// A trace id of zero means that it has no span.
     fn ids(&self) -> &TraceIds;
-    /// Makes the server span this thread's current one, until `exit`.
+    /// Makes the server span this thread's current one, until `exit`. Several threads may be inside at once.
     fn enter(&self);
     fn exit(&self);
     fn set_route(&self, route: &str);
+    /// For an id that middleware inside the layer has generated.
+    #[allow(dead_code)]
+    fn set_request_id(&self, id: &str);
+    /// For a request that has become old: puts its open spans in the recorder, sampled or not. Any
+    /// thread may call it, any number of times. Runs no code of the application's.
+    #[allow(dead_code)]
+    fn checkpoint(&self);
     fn finish(&self, outcome: Outcome);
     /// Keeps the spans that are open now for the note. Runs no code of the application's.
     fn interrupt(&self);

@@ -244,6 +244,14 @@ impl Trace for RequestTrace {
         }
     }
 
+    fn set_request_id(&self, id: &str) {
+        if let Some(server) = &mut self.family.members.lock().server {
+            server.span.set_attribute(KeyValue::new(conventions::REQUEST_ID, id.to_owned()));
+        }
+    }
+
+    fn checkpoint(&self) {}
+
     fn finish(&self, outcome: Outcome) {
         self.measure(outcome.status, outcome.failed.then_some("_OTHER"), outcome.elapsed);
         self.family.end_unwound();
