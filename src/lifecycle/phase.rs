@@ -2,7 +2,7 @@
 
 use std::{fmt, time::Duration};
 
-use crate::Settings;
+use crate::config::Settings;
 
 /// Where a worker is in its life. Phases only go forward.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -24,6 +24,9 @@ pub enum Phase {
 }
 
 impl Phase {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Booting, Self::Serving, Self::Retiring, Self::Draining, Self::Exiting, Self::Exited];
+
     /// The name that the log and `/status` use.
     #[must_use]
     pub fn as_str(self) -> &'static str {
@@ -128,11 +131,4 @@ impl fmt::Display for Reason {
             other => other.as_str(),
         })
     }
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Status {
-    pub(crate) phase: Phase,
-    /// `Some` from retiring on.
-    pub(crate) reason: Option<Reason>,
 }

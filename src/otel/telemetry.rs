@@ -131,7 +131,7 @@ impl Telemetry {
     /// Makes the worker's requests traced, and its last exit hook the flush.
     pub fn attach(&self, worker: &Worker) {
         self.start();
-        if self.0.tracing.is_some() && worker.state.sink.set(self.0.clone()).is_err() {
+        if self.0.tracing.is_some() && !worker.group().set_sink(self.0.clone()) {
             log::warn("this worker has telemetry already, and keeps it".to_owned());
         }
     }

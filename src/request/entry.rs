@@ -11,7 +11,7 @@ use crate::{
     recorder::requests::RequestRecord,
     request::{
         budget::{Budget, Fault},
-        group::WorkerState,
+        group::RequestGroup,
         reply::Verdict,
         sink::Trace,
     },
@@ -73,12 +73,12 @@ pub(crate) struct Entry {
     pub(crate) trace: Option<Arc<dyn Trace>>,
     // These two stay when the slot is freed. The next request nearly always has the same, which saves
     // it from writing to reference counts that every thread shares.
-    pub(crate) worker: Option<Arc<WorkerState>>,
+    pub(crate) worker: Option<Arc<RequestGroup>>,
     pub(crate) response: Option<Arc<Response<Bytes>>>,
 }
 
 /// What a slot no longer refers to, to be dropped outside its lock.
-pub(super) type Replaced = (Option<Arc<WorkerState>>, Option<Arc<Response<Bytes>>>);
+pub(super) type Replaced = (Option<Arc<RequestGroup>>, Option<Arc<Response<Bytes>>>);
 
 impl Entry {
     pub(super) fn new(card: RequestRecord) -> Self {
@@ -107,7 +107,7 @@ impl Entry {
     #[inline]
     pub(super) fn has_terms(
         &self,
-        worker: &Arc<WorkerState>,
+        worker: &Arc<RequestGroup>,
         response: Option<&Arc<Response<Bytes>>>,
     ) -> bool {
         self.worker.as_ref().is_some_and(|kept| Arc::ptr_eq(kept, worker))
@@ -117,7 +117,7 @@ impl Entry {
     #[cold]
     pub(super) fn replace_terms(
         &mut self,
-        worker: &Arc<WorkerState>,
+        worker: &Arc<RequestGroup>,
         response: Option<&Arc<Response<Bytes>>>,
     ) -> Replaced {
         (self.worker.replace(worker.clone()), std::mem::replace(&mut self.response, response.cloned()))
@@ -130,7 +130,7 @@ impl Entry {
         self.stage = Stage::Flying;
         (self.budget, self.own_budget) = (budget, own_budget);
         self.wait = wait.map_or(f32::INFINITY, |wait| Duration::from_nanos(wait).as_secs_f32());
-        self.slow_at = budget.started.saturating_add(worker.live.slow_after.get());
+        self.slow_at = budget.started.saturating_add(worker.live().slow_after.get());
         (self.slow, self.halfway, self.cut, self.held) = (false, false, false, true);
         self.due = self.next_due();
     }
@@ -140,15 +140,15 @@ impl Entry {
         &mut self,
         granted: Option<Nanos>,
         response: Option<&Arc<Response<Bytes>>>,
-        worker: Option<&Arc<WorkerState>>,
+        worker: Option<&Arc<RequestGroup>>,
     ) -> Replaced {
         if !self.is_open() {
             return (None, None);
         }
         self.budget.granted = granted.unwrap_or(self.budget.granted);
         // Our own server's worker stays, and so does one whose clock is another.
-        let movable = self.answerer.is_none() && self.worker().simulated.get().is_none();
-        let worker = worker.filter(|worker| movable && worker.simulated.get().is_none());
+        let movable = self.answerer.is_none() && !self.worker().follows_tokio_clock();
+        let worker = worker.filter(|worker| movable && !worker.follows_tokio_clock());
         (
             worker.and_then(|worker| self.worker.replace(worker.clone())),
             response.and_then(|response| self.response.replace(response.clone())),
@@ -157,15 +157,15 @@ impl Entry {
 
     /// Whether its route has no deadline, as opposed to `service_timeout` being off for all.
     pub(crate) fn is_exempt(&self) -> bool {
-        self.budget.granted == NEVER && self.worker().live.service_timeout.get() != NEVER
+        self.budget.granted == NEVER && self.worker().live().service_timeout.get() != NEVER
     }
 
     #[inline]
-    pub(crate) fn worker(&self) -> &Arc<WorkerState> {
+    pub(crate) fn worker(&self) -> &Arc<RequestGroup> {
         self.worker.as_ref().expect("a slot in use has a worker")
     }
 
-    pub(crate) fn is_of(&self, worker: &WorkerState) -> bool {
+    pub(crate) fn is_of(&self, worker: &RequestGroup) -> bool {
         self.stage != Stage::Free && std::ptr::eq(Arc::as_ptr(self.worker()), worker)
     }
 
@@ -273,9 +273,8 @@ impl Entry {
 
     pub(crate) fn may_take_stack(&self, cause: Cause) -> bool {
         let (worker, grave) = (self.worker(), self.is_grave(cause));
-        let decisive =
-            || worker.tally.lock().is_near(worker.live.threshold(), worker.live.timeout_window.get());
-        worker.caps.allows_stack(grave) || (grave && cause == Cause::Timeout && decisive())
+        let decisive = || worker.is_near_threshold();
+        worker.caps().allows_stack(grave) || (grave && cause == Cause::Timeout && decisive())
     }
 }
 

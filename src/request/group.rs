@@ -1,15 +1,15 @@
-//! What every part of a worker shares: its settings, its count, its phase and its sinks.
+//! What the requests of one worker share: their settings, their count, their runtime and their sinks.
 
 use std::{
+    collections::VecDeque,
     fmt,
     sync::{
-        Arc, Condvar, OnceLock,
-        atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
     },
-    time::Instant,
 };
 
-use tokio::sync::{SetOnce, broadcast, watch};
+use tokio::{runtime::Handle, sync::broadcast};
 
 use super::{
     cap::Caps,
@@ -19,62 +19,50 @@ use super::{
     tally::Tally,
 };
 use crate::{
-    Settings,
-    lifecycle::{
-        life::Life,
-        phase::{Phase, Reason, Status},
-    },
+    config::Settings,
+    lifecycle::{Event, Lifecycle, phase::Reason},
+    note::Note,
     util::{
-        clock,
-        clock::{Nanos, SECOND},
-        sync,
+        clock::{self, Nanos, SECOND},
         sync::Mutex,
     },
 };
 
-/// Where a simulated clock starts: so far ahead that the watchdog never finds its deadlines due.
-const SIMULATED_ORIGIN: Nanos = 100 * 365 * 24 * 3600 * SECOND;
+/// How many notes `/status` shows.
+pub(crate) const RECENT_NOTES: usize = 20;
+/// How many events are kept for an observer that has fallen behind.
+const KEPT_EVENTS: usize = 1024;
+/// Where a test's clock starts: so far ahead that the watchdog never finds its deadlines due.
+const TEST_CLOCK_ORIGIN: Nanos = 100 * 365 * 24 * 3600 * SECOND;
 
-/// The phases that can be waited for.
-const LEAVING: [Phase; 4] = [Phase::Retiring, Phase::Draining, Phase::Exiting, Phase::Exited];
-
-/// Run once, when the worker leaves the serving phase.
-pub(crate) type Departure = Box<dyn FnOnce(Arc<WorkerState>) + Send>;
-
-pub(crate) struct WorkerState {
-    /// As they were at the start; see `live` for those that change.
-    pub(crate) settings: Settings,
-    pub(crate) live: Live,
-    /// `Some` under a supervisor.
-    pub(crate) index: Option<usize>,
-    #[cfg(feature = "serve")]
-    pub(crate) born: Instant,
-    pub(crate) tally: Mutex<Tally>,
-    pub(crate) caps: Caps,
-    pub(crate) sink: OnceLock<Arc<dyn Sink>>,
-    pub(crate) events: OnceLock<broadcast::Sender<RequestEvent>>,
-    /// The runtime that polls this worker's requests.
-    pub(crate) runtime: OnceLock<tokio::runtime::Handle>,
-    /// Set when deadlines follow tokio's clock, for tests.
-    pub(crate) simulated: OnceLock<tokio::time::Instant>,
-    pub(crate) status: watch::Sender<Status>,
-    /// For each of [`LEAVING`], the reason once the worker has come that far. Every poll sees it from
-    /// then on, woken or not, so a client that has heard the notice does not get accepted again.
-    passed: [Arc<SetOnce<Reason>>; LEAVING.len()],
-    /// Whether the phase is draining or later: `status`, without its lock.
-    draining: AtomicBool,
-    life: Mutex<Life>,
-    changed: Condvar,
-    departure: Mutex<Option<Departure>>,
-    /// Connections and servers that the drain waits for.
-    holds: AtomicUsize,
-    /// Subscribers to the notice, which the drain waits for until `notice_timeout`.
-    subscribers: AtomicUsize,
+pub(crate) struct RequestGroup {
+    settings: Settings,
+    live: Live,
+    index: Option<usize>,
+    lifecycle: Arc<Lifecycle>,
+    tally: Mutex<Tally>,
+    caps: Caps,
+    sink: OnceLock<Arc<dyn Sink>>,
+    events: OnceLock<broadcast::Sender<RequestEvent>>,
+    recent_notes: Mutex<RecentNotes>,
+    runtime: OnceLock<Handle>,
+    /// Set when deadlines follow tokio's clock.
+    test_clock: OnceLock<tokio::time::Instant>,
+    /// Until `max_requests`. Relaxed: exactly one request sees the 1, whatever the order.
     requests_left: Option<AtomicU64>,
+    /// Relaxed: a plain counter.
+    heartbeats: AtomicU64,
 }
 
-impl WorkerState {
-    pub(crate) fn new(settings: Settings, index: Option<usize>, departure: Departure) -> Self {
+#[derive(Debug, Default)]
+struct RecentNotes {
+    latest: VecDeque<Arc<Note>>,
+    total: u64,
+}
+
+impl RequestGroup {
+    /// `index` is `Some` under a supervisor.
+    pub(crate) fn new(settings: Settings, index: Option<usize>) -> Self {
         // The jitter keeps workers that started together from retiring together.
         let request_limit =
             settings.max_requests.map(|most| most.saturating_add(fastrand::u64(..=most / 10)));
@@ -82,161 +70,171 @@ impl WorkerState {
             live: Live::new(&settings),
             settings,
             index,
-            #[cfg(feature = "serve")]
-            born: Instant::now(),
+            lifecycle: Arc::default(),
             tally: Mutex::default(),
             caps: Caps::default(),
             sink: OnceLock::new(),
             events: OnceLock::new(),
+            recent_notes: Mutex::default(),
             runtime: OnceLock::new(),
-            simulated: OnceLock::new(),
-            status: watch::Sender::default(),
-            passed: Default::default(),
-            draining: AtomicBool::new(false),
-            life: Mutex::default(),
-            changed: Condvar::new(),
-            departure: Mutex::new(Some(departure)),
-            holds: AtomicUsize::new(0),
-            subscribers: AtomicUsize::new(0),
+            test_clock: OnceLock::new(),
             requests_left: request_limit.map(AtomicU64::new),
+            heartbeats: AtomicU64::new(0),
         }
     }
 
-    /// The clock that this worker's budgets are kept in.
+    /// The settings as they were at the start; see [`live`](Self::live) for those that change.
+    pub(crate) fn settings(&self) -> &Settings {
+        &self.settings
+    }
+
+    #[inline]
+    pub(crate) fn live(&self) -> &Live {
+        &self.live
+    }
+
+    pub(crate) fn index(&self) -> usize {
+        self.index.unwrap_or(0)
+    }
+
+    pub(crate) fn is_supervised(&self) -> bool {
+        self.index.is_some()
+    }
+
+    #[inline]
+    pub(crate) fn lifecycle(&self) -> &Arc<Lifecycle> {
+        &self.lifecycle
+    }
+
+    pub(crate) fn caps(&self) -> &Caps {
+        &self.caps
+    }
+
+    #[inline]
+    pub(crate) fn sink(&self) -> Option<&Arc<dyn Sink>> {
+        self.sink.get()
+    }
+
+    /// False if there is a sink already, which stays.
+    #[cfg(feature = "otel")]
+    pub(crate) fn set_sink(&self, sink: Arc<dyn Sink>) -> bool {
+        self.sink.set(sink).is_ok()
+    }
+
+    /// The clock that the group's budgets are kept in.
     #[inline]
     pub(crate) fn now(&self) -> Nanos {
-        match self.simulated.get() {
+        match self.test_clock.get() {
             None => clock::now(),
-            Some(origin) => SIMULATED_ORIGIN.saturating_add(clock::nanos(origin.elapsed())),
+            Some(origin) => TEST_CLOCK_ORIGIN.saturating_add(clock::nanos(origin.elapsed())),
         }
+    }
+
+    pub(crate) fn follow_tokio_clock(&self) {
+        self.test_clock.get_or_init(tokio::time::Instant::now);
     }
 
     #[inline]
-    pub(crate) fn begin_request(self: &Arc<Self>) {
-        if self.runtime.get().is_none() {
-            self.meet_runtime();
-        }
-        // Relaxed: exactly one request sees the 1, whatever the order.
-        if self.requests_left.as_ref().is_some_and(|left| left.fetch_sub(1, Ordering::Relaxed) == 1) {
-            self.retire(Reason::RequestLimit);
-        }
+    pub(crate) fn follows_tokio_clock(&self) -> bool {
+        self.test_clock.get().is_some()
     }
 
-    /// Learns from the calling thread which runtime serves the requests.
-    #[cold]
-    pub(crate) fn meet_runtime(&self) {
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        if self.runtime.set(runtime).is_ok() && self.sink.get().is_none() {
+    /// The runtime that polls the group's requests, once it has polled one.
+    pub(crate) fn runtime(&self) -> Option<&Handle> {
+        self.runtime.get()
+    }
+
+    /// Takes the calling thread's runtime as the group's, unless it has one.
+    #[inline]
+    pub(crate) fn adopt_runtime(&self) {
+        if self.runtime.get().is_none()
+            && let Ok(runtime) = Handle::try_current()
+            && self.runtime.set(runtime).is_ok()
+            && self.sink().is_none()
+        {
             sink::warn_if_unattached();
         }
     }
 
-    pub(crate) fn retire(self: &Arc<Self>, reason: Reason) {
-        self.update(|life| life.retire(reason));
+    #[inline]
+    pub(crate) fn count_request(&self) {
+        if self.requests_left.as_ref().is_some_and(|left| left.fetch_sub(1, Ordering::Relaxed) == 1) {
+            self.lifecycle.handle(Event::Retire(Reason::RequestLimit));
+        }
+    }
+
+    /// Counts a timeout. True for the one that reaches `term_on_timeout`.
+    pub(super) fn count_timeout(&self) -> bool {
+        self.tally.lock().count(self.now(), self.live.threshold(), self.live.timeout_window.get())
+    }
+
+    pub(crate) fn timeouts(&self) -> u64 {
+        self.tally.lock().total()
+    }
+
+    /// Whether one of the timeouts being handled right now may be the one that retires the worker.
+    pub(super) fn is_near_threshold(&self) -> bool {
+        self.tally.lock().is_near(self.live.threshold(), self.live.timeout_window.get())
     }
 
     /// A stuck worker that nobody would replace quits only if it was asked to quit on timeouts.
-    pub(crate) fn found_stuck(self: &Arc<Self>) {
-        self.update(|life| life.stuck_since = life.stuck_since.or(Some(Instant::now())));
-        if self.index.is_some() || self.live.threshold().is_some() {
-            self.retire(Reason::Stuck);
+    pub(super) fn found_stuck(&self) {
+        self.lifecycle.handle(Event::Stuck);
+        if self.is_supervised() || self.live.threshold().is_some() {
+            self.lifecycle.handle(Event::Retire(Reason::Stuck));
         }
     }
 
-    pub(crate) fn read<T>(&self, read: impl FnOnce(&Life) -> T) -> T {
-        read(&self.life.lock())
-    }
-
-    /// Changes the worker's life, and tells everyone who waits. Nobody can make this wait in turn.
-    pub(crate) fn update<T>(self: &Arc<Self>, change: impl FnOnce(&mut Life) -> T) -> T {
-        let (result, status) = {
-            let mut life = self.life.lock();
-            life.revision += 1;
-            (change(&mut life), life.status)
-        };
-        self.changed.notify_all();
-        if status.phase >= Phase::Draining {
-            // SeqCst: with `Hold`, either its drop sees this or the drain sees its count.
-            self.draining.store(true, Ordering::SeqCst);
-        }
-        // Phases only go forward, so of two racing updates the later phase wins.
-        self.status.send_if_modified(|sent| {
-            let newer = status.phase > sent.phase;
-            *sent = if newer { status } else { *sent };
-            newer
-        });
-        for (_, passed) in LEAVING.iter().zip(&self.passed).filter(|(phase, _)| **phase <= status.phase) {
-            let _ = status.reason.map(|reason| passed.set(reason));
-        }
-        let departure = (status.phase >= Phase::Retiring).then(|| self.departure.lock().take()).flatten();
-        if let Some(depart) = departure {
-            depart(self.clone());
-        }
-        result
-    }
-
-    /// The worker's life once it differs from the `revision` last seen, or as it is at `deadline`.
-    pub(crate) fn wait_for_change(&self, revision: u64, deadline: Option<Instant>) -> Life {
-        let mut life = self.life.lock();
-        while life.revision == revision && deadline.is_none_or(|deadline| Instant::now() < deadline) {
-            life = sync::wait(&self.changed, life, deadline);
-        }
-        life.clone()
-    }
-
-    /// Resolves once the worker is in `phase` or past it. No earlier phase wakes it, so a connection
-    /// that has polled it once need not do so again before the drain.
-    pub(crate) fn reached(&self, phase: Phase) -> impl Future<Output = Reason> + Send + use<> {
-        let passed = self.passed[LEAVING.partition_point(|earlier| *earlier < phase)].clone();
-        async move { *passed.wait().await }
-    }
-
-    pub(crate) fn is_draining(&self) -> bool {
-        self.draining.load(Ordering::SeqCst)
-    }
-
-    fn counter(&self, kind: Holder) -> &AtomicUsize {
-        match kind {
-            Holder::Server => &self.holds,
-            Holder::Subscriber => &self.subscribers,
+    /// Shows the supervisor that the watchdog is alive.
+    pub(super) fn beat(&self) {
+        self.heartbeats.fetch_add(1, Ordering::Relaxed);
+        if self.is_supervised() {
+            self.lifecycle.notify();
         }
     }
 
-    pub(crate) fn hold(self: &Arc<Self>, kind: Holder) -> Hold {
-        self.counter(kind).fetch_add(1, Ordering::SeqCst);
-        Hold(self.clone(), kind)
+    #[cfg(feature = "supervisor")]
+    pub(crate) fn heartbeats(&self) -> u64 {
+        self.heartbeats.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn holders(&self, kind: Holder) -> usize {
-        self.counter(kind).load(Ordering::SeqCst)
+    pub(crate) fn subscribe(&self) -> broadcast::Receiver<RequestEvent> {
+        self.events.get_or_init(|| broadcast::Sender::new(KEPT_EVENTS)).subscribe()
+    }
+
+    #[inline]
+    pub(crate) fn is_observed(&self) -> bool {
+        self.events.get().is_some_and(|events| events.receiver_count() > 0)
+    }
+
+    pub(super) fn announce(&self, event: RequestEvent) {
+        if let Some(events) = self.events.get() {
+            let _ = events.send(event);
+        }
+    }
+
+    pub(super) fn remember(&self, note: Arc<Note>) {
+        let mut recent = self.recent_notes.lock();
+        if recent.latest.len() == RECENT_NOTES {
+            recent.latest.pop_front();
+        }
+        recent.latest.push_back(note);
+        recent.total += 1;
+        drop(recent);
+        self.lifecycle.notify();
+    }
+
+    /// The recent notes after the first `seen` of all, oldest first, and how many there have been.
+    #[cfg(feature = "serve")]
+    pub(crate) fn notes_since(&self, seen: u64) -> (Vec<Arc<Note>>, u64) {
+        let recent = self.recent_notes.lock();
+        let new = usize::try_from(recent.total - seen).unwrap_or(usize::MAX);
+        (recent.latest.iter().skip(recent.latest.len().saturating_sub(new)).cloned().collect(), recent.total)
     }
 }
 
-impl fmt::Debug for WorkerState {
+impl fmt::Debug for RequestGroup {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let status = self.read(|life| life.status);
-        f.debug_struct("WorkerState")
-            .field("index", &self.index)
-            .field("status", &status)
-            .finish_non_exhaustive()
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Holder {
-    Server,
-    Subscriber,
-}
-
-/// Keeps the drain waiting until it is dropped.
-#[derive(Debug)]
-pub(crate) struct Hold(Arc<WorkerState>, Holder);
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        // SeqCst: see `update`.
-        if self.0.counter(self.1).fetch_sub(1, Ordering::SeqCst) == 1 && self.0.is_draining() {
-            self.0.update(|_| {});
-        }
+        f.debug_struct("RequestGroup").field("index", &self.index).finish_non_exhaustive()
     }
 }

@@ -10,7 +10,7 @@ use super::{
     table::Slot,
 };
 use crate::{
-    request::group::WorkerState,
+    request::group::RequestGroup,
     util::clock::{NEVER, Nanos},
 };
 
@@ -59,8 +59,8 @@ impl RequestHandle {
 
     /// Has the request looked at by `due`.
     #[inline]
-    pub(super) fn schedule(self, due: Nanos, worker: &Arc<WorkerState>) {
-        if worker.simulated.get().is_none() {
+    pub(super) fn schedule(self, due: Nanos, worker: &Arc<RequestGroup>) {
+        if !worker.follows_tokio_clock() {
             self.slot.chunk.look_by(due);
         } else {
             self.simulate(due, worker.clone());
@@ -69,7 +69,7 @@ impl RequestHandle {
 
     /// Stands in for the watchdog with a timer on tokio's clock, which a test can pause and move.
     #[cold]
-    fn simulate(self, mut due: Nanos, worker: Arc<WorkerState>) {
+    fn simulate(self, mut due: Nanos, worker: Arc<RequestGroup>) {
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         runtime.spawn(async move {
             while due != NEVER {

@@ -43,7 +43,7 @@ use crate::{
     request::{
         budget::Budget,
         events::{RequestEvent, RequestState},
-        group::WorkerState,
+        group::RequestGroup,
         head::Head,
         sink::{Peer, Trace},
     },
@@ -66,7 +66,7 @@ pub(crate) trait Answerer: Send + Sync {
 /// What a request starts with.
 #[derive(Clone, Copy)]
 pub(crate) struct Start<'a> {
-    pub(crate) worker: &'a Arc<WorkerState>,
+    pub(crate) worker: &'a Arc<RequestGroup>,
     pub(crate) budget: Budget,
     /// The budget is the layer's own, and not the worker's `service_timeout`.
     pub(crate) own_budget: bool,
@@ -158,7 +158,7 @@ impl Flight {
         if entry.verdict().is_some() {
             return Some(self);
         }
-        if entry.trace.is_some() || entry.worker().events.get().is_some() {
+        if entry.trace.is_some() || entry.worker().is_observed() {
             entry.stage = Stage::Landed;
             return Some(self);
         }
@@ -172,7 +172,7 @@ impl Flight {
     #[inline]
     pub(crate) fn landing(&self) -> Option<Landing> {
         let entry = self.0.entry.lock();
-        let observed = entry.worker().events.get().is_some();
+        let observed = entry.worker().is_observed();
         (entry.stage == Stage::Landed).then(|| Landing {
             elapsed: entry.elapsed(),
             reported: entry.cases > 0,
@@ -200,14 +200,14 @@ impl Flight {
     /// Tells observers of a step that makes no note.
     pub(crate) fn announce(&self, state: RequestState, service: Duration) {
         let Some((events, event)) = self.0.with(|entry| {
-            let events = entry.worker().events.get().filter(|events| events.receiver_count() > 0)?.clone();
+            let events = entry.worker().clone();
             let request = entry.card.request()?;
             let (wait, budget) = (entry.wait(), entry.allowed());
             Some((events, RequestEvent { state, request, wait, budget, service, note: None }))
         }) else {
             return;
         };
-        let _ = events.send(event);
+        events.announce(event);
     }
 }
 

@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     note::{Cause, Note, RequestInfo, stack::Capture},
-    request::{budget::Fault, group::WorkerState, reply::Verdict, sink::Trace},
+    request::{budget::Fault, group::RequestGroup, reply::Verdict, sink::Trace},
     util::clock::NEVER,
 };
 
@@ -17,7 +17,7 @@ pub(crate) struct PendingNote {
     pub(crate) note: Note,
     pub(crate) capture: Capture,
     pub(crate) trace: Option<Arc<dyn Trace>>,
-    pub(crate) worker: Arc<WorkerState>,
+    pub(crate) worker: Arc<RequestGroup>,
     /// The server's own doing, and not something a client can cause.
     pub(crate) grave: bool,
     /// This is the timeout that reached `term_on_timeout`.
@@ -38,14 +38,11 @@ impl PendingNote {
         let mut note = Note::new(cause, None, entry.elapsed());
         note.budget = entry.allowed();
         note.wait = entry.wait();
-        note.worker_index = worker.index.unwrap_or(0);
+        note.worker_index = worker.index();
         note.counted = grave && cause == Cause::Timeout;
 
-        let mut tally = worker.tally.lock();
-        let retires =
-            note.counted && tally.count(now, worker.live.threshold(), worker.live.timeout_window.get());
-        note.count = tally.total;
-        drop(tally);
+        let retires = note.counted && worker.count_timeout();
+        note.count = worker.timeouts();
 
         if cause != Cause::Slow {
             let upload = cause == Cause::Timeout && entry.budget.fault(now) == Fault::Upload;

@@ -15,7 +15,7 @@ use std::{
 use crate::{
     lifecycle::phase::Reason,
     note::{Note, stack::Symbols},
-    request::{cap::Caps, events::RequestEvent, group::WorkerState, report::PendingNote},
+    request::{cap::Caps, events::RequestEvent, group::RequestGroup, report::PendingNote},
     util::{
         clock,
         clock::{MILLISECOND, Nanos},
@@ -81,21 +81,21 @@ pub(crate) fn submit(case: PendingNote) {
         // The log gets the note even if a span processor of the application's panics over it.
         let _ = panic::catch_unwind(AssertUnwindSafe(|| match trace {
             Some(trace) => trace.note(&mut note, true),
-            None => worker.sink.get().into_iter().for_each(|sink| sink.note(&note)),
+            None => worker.sink().into_iter().for_each(|sink| sink.note(&note)),
         }));
         publish(&worker, note, grave, retires);
     });
     // A job of its own: after the span has ended, and whatever became of that.
     if let Some(worker) = retiring {
-        run(move |_| worker.retire(Reason::Threshold));
+        run(move |_| worker.lifecycle().handle(crate::lifecycle::Event::Retire(Reason::Threshold)));
     }
 }
 
 /// Whether a note must go now, symbols or not. The flush waits half its time for notes, and they
 /// need the rest of that half to be written.
-pub(crate) fn is_pressed(worker: &WorkerState) -> bool {
-    let flushing_for = worker.read(|life| life.flush_started).map(|since| since.elapsed());
-    flushing_for.is_some_and(|time| time >= worker.settings.flush_timeout / 3)
+pub(crate) fn is_pressed(worker: &RequestGroup) -> bool {
+    let flushing_for = worker.lifecycle().state().flush_started().map(|since| since.elapsed());
+    flushing_for.is_some_and(|time| time >= worker.settings().flush_timeout / 3)
 }
 
 /// For a client that left early: no news, so only a sampled span and the observers hear of it.
@@ -111,10 +111,10 @@ pub(crate) fn submit_quietly(mut case: PendingNote) {
 }
 
 /// Hands a finished note to the log, `/status` and the observers. One that is `exempt` passes the cap.
-pub(crate) fn publish(worker: &Arc<WorkerState>, note: Note, grave: bool, exempt: bool) {
+pub(crate) fn publish(worker: &Arc<RequestGroup>, note: Note, grave: bool, exempt: bool) {
     let note = Arc::new(note);
-    if log_note(&note, (!exempt).then_some(&worker.caps), grave) {
-        worker.update(|life| life.remember(note.clone()));
+    if log_note(&note, (!exempt).then_some(worker.caps()), grave) {
+        worker.remember(note.clone());
     }
     observe(worker, &note);
 }
@@ -128,11 +128,9 @@ pub(crate) fn log_note(note: &Note, caps: Option<&Caps>, grave: bool) -> bool {
     allowed
 }
 
-fn observe(worker: &WorkerState, note: &Arc<Note>) {
-    if let Some((events, event)) =
-        worker.events.get().and_then(|events| Some((events, RequestEvent::of_note(note)?)))
-    {
-        let _ = events.send(event);
+fn observe(worker: &RequestGroup, note: &Arc<Note>) {
+    if let Some(event) = RequestEvent::of_note(note) {
+        worker.announce(event);
     }
 }
 

@@ -17,7 +17,7 @@ use self::model::ALARM;
 use super::entry::{Entry, Stage};
 use crate::{
     recorder::requests,
-    request::group::WorkerState,
+    request::group::RequestGroup,
     util::{
         clock::{NEVER, Nanos},
         pool::{Cache, Pool},
@@ -205,12 +205,12 @@ pub(crate) fn survey<T>(mut look: impl FnMut(&Slot, &Entry) -> Option<T>) -> imp
 }
 
 /// How many of the worker's slots `test` holds for.
-pub(crate) fn count(worker: &WorkerState, test: impl Fn(&Slot, &Entry) -> bool) -> usize {
+pub(crate) fn count(worker: &RequestGroup, test: impl Fn(&Slot, &Entry) -> bool) -> usize {
     survey(|slot, entry| (entry.is_of(worker) && test(slot, entry)).then_some(())).count()
 }
 
 /// Ends the time of every open request of the worker.
-pub(crate) fn cut(worker: &WorkerState) {
+pub(crate) fn cut(worker: &RequestGroup) {
     for slot in slots() {
         let cut = |entry: &mut Entry| {
             (entry.cut, entry.due) = (true, 0);

@@ -6,7 +6,7 @@ use crate::util::clock::{NEVER, Nanos};
 
 #[derive(Debug, Default)]
 pub(crate) struct Tally {
-    pub(crate) total: u64,
+    total: u64,
     /// When the latest were, while there is a window; never more than the threshold.
     recent: VecDeque<Nanos>,
     tripped: bool,
@@ -31,6 +31,10 @@ impl Tally {
         /// More than the threads that can be between taking a stack and counting.
         const AT_ONCE: u64 = 16;
         !self.tripped && threshold.is_some_and(|threshold| self.standing(window) + AT_ONCE >= threshold)
+    }
+
+    pub(crate) fn total(&self) -> u64 {
+        self.total
     }
 
     fn standing(&self, window: Nanos) -> u64 {

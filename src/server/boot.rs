@@ -7,7 +7,7 @@ use sd_notify::NotifyState;
 use super::Server;
 use crate::{
     App, BoxError, Error, Worker, config,
-    lifecycle::phase::{Phase, Reason},
+    lifecycle::{Event, phase::Phase},
     server::http,
     util::{log, socket::Bound, sync},
     worker,
@@ -34,17 +34,17 @@ impl Server {
         // The probes and systemd are served away from the request runtime, which may be blocked.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(Error::io("start the probes' runtime"))?;
-        let (routes, state) = (worker.health_routes(), worker.state.clone());
+        let (routes, lifecycle) = (worker.health_routes(), worker.lifecycle().clone());
         sync::spawn("health", move || {
             runtime.block_on(async {
                 tokio::spawn(probes::serve(probes, routes));
-                let _ = state.status.subscribe().wait_for(|status| status.phase >= Phase::Serving).await;
-                if state.read(|life| life.booted) {
+                lifecycle.reaches(Phase::Serving).await;
+                if lifecycle.state().has_booted() {
                     let _ = sd_notify::notify(&[NotifyState::Ready]);
                 }
-                state.reached(Phase::Retiring).await;
+                lifecycle.reached(Phase::Retiring).await;
                 let _ = sd_notify::notify(&[NotifyState::Stopping]);
-                state.reached(Phase::Exited).await;
+                lifecycle.reached(Phase::Exited).await;
             });
         });
         Ok(worker)
@@ -52,9 +52,10 @@ impl Server {
 
     pub(super) fn worker(&self, index: Option<usize>) -> Worker {
         let worker = Worker::booting(self.settings.clone(), index);
-        worker.state.update(|life| life.served = true);
         #[cfg(feature = "otel")]
-        self.telemetry.iter().for_each(|telemetry| telemetry.attach(&worker));
+        if let Some(telemetry) = &self.telemetry {
+            telemetry.attach(&worker);
+        }
         self.handle.bind(&worker);
         worker
     }
@@ -69,37 +70,38 @@ impl Server {
         A: App,
         F: Future<Output = Result<A, BoxError>>,
     {
-        let state = worker.state.clone();
-        state.meet_runtime();
+        let lifecycle = worker.lifecycle();
+        worker.group().adopt_runtime();
         // A supervisor keeps this time itself, also for a boot that blocks.
         let too_long = async {
-            match self.settings.boot_timeout.filter(|_| state.index.is_none()) {
+            match self.settings.boot_timeout.filter(|_| !worker.group().is_supervised()) {
                 Some(limit) => tokio::time::sleep(limit).await,
                 None => pending().await,
             }
         };
         let booted = tokio::select! {
             biased;
-            _ = state.reached(Phase::Retiring) => Ok(None),
+            _ = lifecycle.reached(Phase::Retiring) => Ok(None),
             app = boot(worker.clone()) => app.map(|app| Some(app.into_router())).map_err(|error| describe(&*error)),
             () = too_long => Err("it was not ready within boot_timeout".to_owned()),
         };
         let ready = booted.and_then(|app| {
             app.map(|app| Ok((app, listener.register().map_err(|error| error.to_string())?))).transpose()
         });
-        let failure = ready.as_ref().err().cloned();
         match ready {
             Ok(Some((app, listener))) => {
                 tokio::spawn(http::accept(listener, app, worker.clone(), self.rules, self.wrap));
             }
-            _ => state.update(|life| {
-                (life.boot_error, life.drained) = (failure.clone(), true);
-                life.retire(Reason::BootFailed);
-            }),
+            // It was told to stop while it booted.
+            Ok(None) => lifecycle.handle(Event::Drained),
+            Err(error) => lifecycle.handle(Event::BootFailed(error)),
         }
-        state.reached(Phase::Exited).await;
-        failure
-            .map_or_else(|| Ok(state.read(worker::exit::status).into()), |failure| Err(Error::Boot(failure)))
+        lifecycle.reached(Phase::Exited).await;
+        let state = lifecycle.state();
+        match state.boot_error() {
+            Some(error) => Err(Error::Boot(error.to_owned())),
+            None => Ok(state.exit_status().into()),
+        }
     }
 }
 

@@ -43,9 +43,11 @@ impl Handle {
     pub(super) fn bind(&self, worker: &Worker) {
         *self.0.worker.lock() = Some(worker.clone());
         // What was wished before `run` the supervisor has too, and it may have been changed since.
-        if worker.state.index.is_none() {
+        if !worker.group().is_supervised() {
             let wishes = self.0.wishes.borrow().clone();
-            wishes.settings.iter().for_each(|(name, value)| drop(worker.set(name, value)));
+            for (name, value) in &wishes.settings {
+                let _ = worker.set(name, value);
+            }
             if wishes.stop {
                 worker.stop_server();
             }

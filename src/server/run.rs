@@ -4,7 +4,9 @@ use std::{num::NonZero, process::ExitCode, thread};
 
 use super::Server;
 use crate::{
-    App, BoxError, Error, Reason, Signal, Worker, supervisor,
+    App, BoxError, Error, Reason, Signal, Worker,
+    lifecycle::Event,
+    supervisor,
     supervisor::link::Link,
     sys,
     util::{log, socket::Bound},
@@ -92,7 +94,7 @@ impl Server {
             });
         }
         let worker = self.lone_worker(&listener)?;
-        worker.parts.hooks.take_from(&self.hooks);
+        worker.hooks().take_from(&self.hooks);
         signals::listen(&[Signal::Hup, Signal::Ttin, Signal::Ttou], &self.left_signals, |signal| {
             log::warn(format!(
                 "{} is ignored, because with workers = 0 there is no supervisor",
@@ -112,12 +114,11 @@ impl Server {
         F: Future<Output = Result<A, BoxError>>,
     {
         let worker = self.worker(Some(link.index()));
-        let state = worker.state.clone();
-        state.update(|life| life.owns_process = true);
+        let lifecycle = worker.lifecycle().clone();
         // A terminal sends the others to the whole group, and they are the supervisor's to act on.
         signals::listen(&Signal::ALL, &self.left_signals, move |signal| {
             if matches!(signal, Signal::Term | Signal::Quit) {
-                state.retire(Reason::Signal(signal));
+                lifecycle.handle(Event::Retire(Reason::Signal(signal)));
             }
         })?;
         let reporting = link.start(&worker)?;

@@ -23,9 +23,8 @@ use super::{
 use crate::{
     Error, Reason, Settings, Signal,
     config::Wishes,
-    lifecycle::life::RECENT_NOTES,
     recorder,
-    request::sink::Sink,
+    request::{group::RECENT_NOTES, sink::Sink},
     util::{log, socket::Bound},
     worker::probes::{
         Source, status,

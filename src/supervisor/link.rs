@@ -10,8 +10,11 @@ use std::{
         unix::net::UnixStream,
     },
     path::Path,
-    sync::Arc,
-    time::{Duration, Instant},
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+    time::Duration,
 };
 
 use rustix::{
@@ -24,6 +27,7 @@ use super::protocol::{self, Orders, Report, VERSION};
 use crate::{
     Error, Phase, Reason, Worker,
     config::ROLE,
+    lifecycle::Event,
     recorder, sys,
     util::{log, socket::Bound, sync, sync::Mutex},
     worker::probes::status::NoteStatus,
@@ -84,25 +88,28 @@ impl Link {
     pub(crate) fn start(mut self, worker: &Worker) -> Result<Arc<Reporting>, Error> {
         let socket = self.socket.get_ref().try_clone().map_err(Error::io("report to the supervisor"))?;
         let sent = Mutex::new(Sent { socket, noted: 0, poll: 0, in_flight: 0 });
-        let reporting = Arc::new(Reporting { worker: worker.clone(), sent });
-        worker.state.update(|life| life.has_heir = self.records && self.first.heir);
+        let reporting =
+            Arc::new(Reporting { worker: worker.clone(), poll: AtomicU64::new(self.first.poll), sent });
+        worker.mailbox().set_supervisor_recovers(self.records && self.first.heir);
         obey(worker, &self.first, &Orders::default());
 
-        let obeying = worker.clone();
+        let (obeying, polled) = (worker.clone(), reporting.clone());
         sync::spawn("orders", move || {
             let mut last = self.first;
             while let Some(orders) = read(&mut self.socket) {
                 obey(&obeying, &orders, &last);
+                polled.poll.store(orders.poll, Ordering::Relaxed);
+                obeying.lifecycle().notify();
                 last = orders;
             }
-            obeying.state.update(|life| life.has_heir = false);
+            obeying.mailbox().set_supervisor_recovers(false);
             obeying.stop(Reason::SupervisorGone);
         });
         let sending = reporting.clone();
         sync::spawn("reports", move || {
             loop {
                 let revision = sending.send();
-                sending.worker.state.wait_for_change(revision, None);
+                sending.worker.lifecycle().wait_for_change(revision, None);
             }
         });
         Ok(reporting)
@@ -141,31 +148,28 @@ fn read(socket: &mut BufReader<UnixStream>) -> Option<Orders> {
 }
 
 fn obey(worker: &Worker, orders: &Orders, last: &Orders) {
-    // A change of this worker's own that is still on its way is newer than what the supervisor has.
-    let pending = worker.parts.changes.lock();
-    for (name, value) in orders.settings.iter().filter(|(name, _)| !pending.contains_key(*name)) {
-        let _ = worker.state.live.change(name, value);
-    }
-    drop(pending);
+    worker.mailbox().receive_settings(&orders.settings);
     if orders.status.0 != last.status.0 {
-        worker.parts.cluster_status.send_replace(orders.status.1.clone());
+        worker.mailbox().receive_status(orders.status.1.clone());
     }
-    worker.state.update(|life| {
-        if let Some(stop) = &orders.stop {
-            let (delay, within) = (Duration::from_millis(stop.delay), Duration::from_millis(stop.within));
-            life.stop(protocol::reason(&stop.reason), Instant::now(), delay, within);
-        }
-        if let Some(reason) = &orders.relieved {
-            life.relieved = true;
-            life.retire(protocol::reason(reason));
-        }
-        (life.hurried, life.poll) = (orders.hurried, orders.poll);
-    });
+    let lifecycle = worker.lifecycle();
+    if orders.hurried {
+        lifecycle.handle(Event::Hurry);
+    }
+    if let Some(stop) = &orders.stop {
+        let (delay, within) = (Duration::from_millis(stop.delay), Duration::from_millis(stop.within));
+        lifecycle.handle(Event::Stop { reason: protocol::reason(&stop.reason), delay, within });
+    }
+    if let Some(reason) = &orders.relieved {
+        lifecycle.handle(Event::Relieve(protocol::reason(reason)));
+    }
 }
 
 #[derive(Debug)]
 pub(crate) struct Reporting {
     worker: Worker,
+    /// The latest [`Orders::poll`]. Relaxed: the lifecycle's lock is taken after it is set.
+    poll: AtomicU64,
     sent: Mutex<Sent>,
 }
 
@@ -181,36 +185,36 @@ impl Reporting {
     /// Sends the worker's state, and returns its revision.
     pub(crate) fn send(&self) -> u64 {
         let mut sent = self.sent.lock();
-        let life = self.worker.state.read(Clone::clone);
-        if life.poll != sent.poll {
-            (sent.poll, sent.in_flight) = (life.poll, self.worker.in_flight());
+        let (group, lifecycle) = (self.worker.group(), self.worker.lifecycle());
+        let revision = lifecycle.revision();
+        let poll = self.poll.load(Ordering::Relaxed);
+        if poll != sent.poll {
+            sent.poll = poll;
+            sent.in_flight = self.worker.in_flight();
         }
-        let new_notes = usize::try_from(life.noted - sent.noted).unwrap_or(usize::MAX).min(life.notes.len());
-        sent.noted = life.noted;
+        let (notes, noted) = group.notes_since(sent.noted);
+        sent.noted = noted;
+        let (phase, state, outgoing) =
+            (lifecycle.phase(), lifecycle.state(), self.worker.mailbox().take_outgoing());
         let report = Report {
-            booted: life.booted,
-            boot_error: life.boot_error,
-            phase: life.status.phase.as_str().to_owned(),
-            reason: life.status.reason.map(|reason| reason.to_string()),
-            draining: life.status.phase >= Phase::Draining,
-            flushing: life.flush_started.is_some(),
-            unready: life.failing_checks > 0,
-            beats: life.beats,
-            wants_stop: life.wants_stop,
-            status_wanted: life.status_wanted,
-            poll: sent.poll,
+            booted: state.has_booted(),
+            boot_error: state.boot_error().map(str::to_owned),
+            phase: phase.as_str().to_owned(),
+            reason: state.reason().map(|reason| reason.to_string()),
+            draining: phase >= Phase::Draining,
+            flushing: state.flush_started().is_some(),
+            unready: !self.worker.is_healthy(),
+            beats: group.heartbeats(),
+            wants_stop: outgoing.stop,
+            status_wanted: outgoing.status_wanted,
+            poll,
             in_flight: sent.in_flight,
             timeouts: self.worker.timeouts(),
-            changes: std::mem::take(&mut self.worker.parts.changes.lock()),
-            notes: life
-                .notes
-                .iter()
-                .skip(life.notes.len() - new_notes)
-                .map(|note| NoteStatus::of(note))
-                .collect(),
+            changes: outgoing.changes,
+            notes: notes.iter().map(|note| NoteStatus::of(note)).collect(),
         };
         // A failure means that the supervisor is gone, which the other thread acts on.
         let _ = sent.socket.write_all(&protocol::line(&report));
-        life.revision
+        revision
     }
 }

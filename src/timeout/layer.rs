@@ -6,7 +6,7 @@ use tower_layer::Layer;
 
 use super::{KeepBody, MeterBody, Timeout};
 use crate::{
-    Settings, Worker,
+    Worker,
     util::{
         clock,
         clock::{NEVER, Nanos},
@@ -140,7 +140,7 @@ impl TimeoutLayer {
     }
 
     fn with_limit(limit: Limit) -> Self {
-        Self::with_rules(Worker::new(Settings::new()), Rules { limit: limit.nanos(), ..Rules::default() })
+        Self::with_rules(Worker::for_lone_layer(), Rules { limit: limit.nanos(), ..Rules::default() })
     }
 
     pub(crate) fn with_rules(worker: Worker, rules: Rules) -> Self {

@@ -143,20 +143,20 @@ impl Shared {
         metered: bool,
         answerer: Option<Arc<dyn Answerer>>,
     ) -> (Flight, Option<Arc<dyn Trace>>, bool) {
-        let worker = &self.worker.state;
+        let worker = self.worker.group();
         let started = worker.now();
-        let wait = (worker.live.wait_timeout.get() != NEVER).then(|| head.queued()).flatten();
-        let left = wait.map_or(Some(NEVER), |wait| worker.live.after_waiting(wait, has_body));
-        let granted = limit.unwrap_or_else(|| worker.live.service_timeout.get());
+        let wait = (worker.live().wait_timeout.get() != NEVER).then(|| head.queued()).flatten();
+        let left = wait.map_or(Some(NEVER), |wait| worker.live().after_waiting(wait, has_body));
+        let granted = limit.unwrap_or_else(|| worker.live().service_timeout.get());
         let mut budget =
             Budget::new(started, granted, left.unwrap_or(0).min(head.grpc_timeout().unwrap_or(NEVER)));
         if has_body && !metered {
             budget.suspect_upload();
         }
         // The sink gets a copy, which lets `head` stay in registers when there is no sink.
-        let trace =
-            worker.sink.get().map(|sink| sink.start(&{ head }, answerer.as_ref().map(|it| it.peer())));
-        worker.begin_request();
+        let trace = worker.sink().map(|sink| sink.start(&{ head }, answerer.as_ref().map(|it| it.peer())));
+        worker.adopt_runtime();
+        worker.count_request();
         let start = Start {
             worker,
             budget,
@@ -168,7 +168,7 @@ impl Shared {
         let flight = Flight::start(start, answerer, trace.as_ref());
         if left.is_none() {
             flight.open_case(Cause::Expired).into_iter().for_each(reporter::submit);
-        } else if worker.events.get().is_some() {
+        } else if worker.is_observed() {
             flight.announce(RequestState::Started, Duration::ZERO);
         }
         (flight, trace, left.is_some())
@@ -177,7 +177,7 @@ impl Shared {
     /// Applies this layer to the request that an outer one is running.
     fn join(&self, outer: RequestHandle, limit: Option<Nanos>, route: &str) {
         // Around a layer that has a worker, one made by `TimeoutLayer::new` must not take the count.
-        let worker = self.rules.limit.is_none().then_some(&self.worker.state);
+        let worker = self.rules.limit.is_none().then_some(self.worker.group());
         let joined = outer.change(|entry| {
             let replaced = entry.adopt(limit, self.rules.response.as_ref(), worker);
             let routed = !route.is_empty() && entry.is_open() && entry.card.add_route(route);

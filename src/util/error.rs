@@ -29,6 +29,7 @@ pub enum Error {
         /// What was being done.
         action: String,
         /// The system's error.
+        #[source]
         cause: io::Error,
     },
     /// No worker booted. Holds the worker's own error.

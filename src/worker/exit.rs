@@ -2,129 +2,120 @@
 //! bound holds whatever the request runtime does.
 
 use std::{
-    process,
-    sync::Arc,
-    thread,
+    process, thread,
     time::{Duration, Instant},
 };
 
 use super::{
-    hooks::Hooks,
+    Shared,
     schedule::{CLOSING, Schedule},
 };
 use crate::{
     lifecycle::{
-        life::Life,
+        Event, Holder,
         phase::{Phase, Reason},
     },
-    request::{
-        entry::Stage,
-        group::{Holder, WorkerState},
-        sink, table,
-    },
+    request::{entry::Stage, group::RequestGroup, sink, table},
     util::log,
 };
 
 /// How often the table is looked at while it is all that is waited for. Requests do not announce
 /// their end, which would cost each of them a lock that all threads share.
-const GLANCE: Duration = Duration::from_millis(2);
+const POLL_INTERVAL: Duration = Duration::from_millis(2);
 
-pub(super) fn run(worker: &Arc<WorkerState>, hooks: &Hooks) {
-    let name = format!("worker {} (pid {})", worker.index.unwrap_or(0), process::id());
-    let reason = worker.read(|life| life.status.reason).unwrap_or(Reason::Application);
-    let schedule = || Schedule {
-        settings: &worker.settings,
-        supervised: worker.index.is_some(),
-        has_hooks: !hooks.is_empty(),
-        has_sink: worker.sink.get().is_some(),
-    };
+/// Waits until the worker retires, and takes it through the remaining phases.
+pub(super) fn run(worker: &Shared) {
+    let (group, lifecycle) = (&*worker.group, worker.group.lifecycle());
+    if !lifecycle.wait_for(Phase::Retiring) {
+        return;
+    }
+    let name = format!("worker {} (pid {})", group.index(), process::id());
+    let reason = lifecycle.state().reason().unwrap_or(Reason::Application);
     log::info(format!("{name} retires: {reason}"));
 
     let since = Instant::now();
-    wait(worker, |life| if life.drained { Some(since) } else { schedule().drain_at(life, since) });
+    lifecycle.wait_until(|state| schedule(worker).drain_at(state, since));
 
-    let since = Instant::now();
-    let notice_until = since + worker.settings.notice_timeout;
-    worker.update(|life| {
-        life.notice_until = Some(notice_until);
-        life.advance(Phase::Draining);
-    });
-    let mut clean = false;
-    wait(worker, |life| {
-        let (now, cut_at) = (Instant::now(), schedule().cut_at(life, since));
-        let server_at = if life.drained { Some(since) } else { schedule().give_up_on_server_at(life, since) };
-        let subscribers_at = if worker.holders(Holder::Subscriber) > 0 { notice_until } else { since };
-        let free_at =
-            server_at.filter(|_| worker.holders(Holder::Server) == 0).map(|at| at.max(subscribers_at));
-        if free_at.is_none_or(|at| at > now) {
-            return Some(free_at.map_or(cut_at, |at| at.min(cut_at)));
-        }
-        clean = table::count(worker, |_, entry| !matches!(entry.stage, Stage::Abandoned(_))) == 0;
-        Some(if clean { since } else { cut_at.min(Instant::now() + GLANCE) })
-    });
-    if !clean {
-        cut(worker, &name);
+    lifecycle.handle(Event::BeginDrain(group.settings().notice_timeout));
+    if !drain(worker) {
+        cut(group, &name);
     }
 
-    worker.update(|life| life.advance(Phase::Exiting));
+    lifecycle.handle(Event::BeginHooks);
     let since = Instant::now();
-    hooks.run(reason, || worker.read(|life| schedule().hooks_end_at(life, since)));
+    worker.hooks.run(reason, || schedule(worker).hooks_end_at(&lifecycle.state(), since));
 
-    let since = Instant::now();
-    let deadline = worker.update(|life| {
-        life.flush_started = Some(since);
-        schedule().flush_ends_at(life, since)
-    });
-    let delivery = flush(worker, reason, deadline);
-    worker.caps.log_left_out();
+    lifecycle.handle(Event::BeginFlush);
+    let delivery = flush(worker, reason, schedule(worker).flush_ends_at(&lifecycle.state(), Instant::now()));
+    group.caps().log_left_out();
     log::info(format!("{name} exits: {reason}; {delivery}"));
     log::flush();
 
     end(worker);
 }
 
-/// Waits until the time that `until` gives, which is asked again after every change. `None` is no time.
-fn wait(worker: &WorkerState, mut until: impl FnMut(&Life) -> Option<Instant>) {
-    let mut life = worker.read(Life::clone);
-    loop {
-        let now = Instant::now();
-        match until(&life) {
-            Some(deadline) if deadline <= now => return,
-            deadline => life = worker.wait_for_change(life.revision, deadline),
-        }
+fn schedule(worker: &Shared) -> Schedule<'_> {
+    Schedule {
+        settings: worker.group.settings(),
+        supervised: worker.group.is_supervised(),
+        own_server: worker.own_server,
+        has_hooks: !worker.hooks.is_empty(),
+        has_sink: worker.group.sink().is_some(),
     }
 }
 
-fn glance_until(deadline: Instant, done: impl Fn() -> bool) {
+/// Waits for the server, its connections, the subscribers and then the requests. False if the time ran out.
+fn drain(worker: &Shared) -> bool {
+    let (lifecycle, since) = (worker.group.lifecycle(), Instant::now());
+    let mut clean = false;
+    lifecycle.wait_until(|state| {
+        let cut_at = schedule(worker).cut_at(state, since);
+        let server_done_at = schedule(worker).server_done_at(state, since);
+        let Some(mut idle_at) = server_done_at.filter(|_| lifecycle.holders(Holder::Connection) == 0) else {
+            return Some(cut_at);
+        };
+        if lifecycle.holders(Holder::Subscriber) > 0 {
+            idle_at = idle_at.max(state.notice_until().unwrap_or(since));
+        }
+        if idle_at > Instant::now() {
+            return Some(idle_at.min(cut_at));
+        }
+        clean = table::count(&worker.group, |_, entry| !matches!(entry.stage, Stage::Abandoned(_))) == 0;
+        Some(if clean { since } else { cut_at.min(Instant::now() + POLL_INTERVAL) })
+    });
+    clean
+}
+
+fn poll_until(deadline: Instant, done: impl Fn() -> bool) {
     while !done() && Instant::now() < deadline {
-        thread::sleep(GLANCE);
+        thread::sleep(POLL_INTERVAL);
     }
 }
 
 /// Gives what still runs its note and its answer.
-fn cut(worker: &Arc<WorkerState>, name: &str) {
-    let (requests, connections) =
-        (table::count(worker, |_, entry| entry.is_open()), worker.holders(Holder::Server));
+fn cut(group: &RequestGroup, name: &str) {
+    let lifecycle = group.lifecycle();
+    let open = || table::count(group, |_, entry| entry.is_open());
+    let (requests, connections) = (open(), lifecycle.holders(Holder::Connection));
     log::warn(format!(
         "{name} cuts its drain, with {requests} requests unanswered and {connections} connections open"
     ));
-    table::cut(worker);
+    table::cut(group);
     if requests > 0 {
-        let answered = || table::count(worker, |_, entry| entry.is_open()) == 0;
-        let sent = || worker.holders(Holder::Server) == 0 && worker.read(|life| life.drained);
-        let deadline = Instant::now() + CLOSING / 2;
-        glance_until(deadline, || answered() && sent());
+        let sent = || lifecycle.holders(Holder::Connection) == 0 && lifecycle.state().is_drained();
+        poll_until(Instant::now() + CLOSING / 2, || open() == 0 && sent());
     }
 }
 
 /// Says what became of the spans.
-fn flush(worker: &Arc<WorkerState>, reason: Reason, deadline: Instant) -> String {
+fn flush(worker: &Shared, reason: Reason, deadline: Instant) -> String {
+    let group = &worker.group;
     // The notes come first, but may not take all the time. A server of the application's may have
     // started requests since the cut.
-    table::cut(worker);
-    let unreported = || table::count(worker, |_, entry| entry.verdict().is_none() || entry.cases > 0);
+    table::cut(group);
+    let unreported = || table::count(group, |_, entry| entry.verdict().is_none() || entry.cases > 0);
     let now = Instant::now();
-    glance_until(now + deadline.saturating_duration_since(now) / 2, || unreported() == 0);
+    poll_until(now + deadline.saturating_duration_since(now) / 2, || unreported() == 0);
     if let late @ 1.. = unreported() {
         log::warn(format!(
             "the notes of {late} requests are not ready, and the flush goes ahead without them"
@@ -132,28 +123,26 @@ fn flush(worker: &Arc<WorkerState>, reason: Reason, deadline: Instant) -> String
     }
 
     // Without a supervisor, nobody else counts this exit.
-    worker
-        .sink
-        .get()
-        .filter(|_| worker.index.is_none())
-        .into_iter()
-        .for_each(|sink| sink.count_exit(reason.as_str()));
-    sink::flush(worker.sink.get().cloned(), deadline, worker.read(|life| life.has_heir))
+    if let Some(sink) = group.sink().filter(|_| !group.is_supervised()) {
+        sink.count_exit(reason.as_str());
+    }
+    sink::flush(group.sink().cloned(), deadline, worker.mailbox.supervisor_recovers())
 }
 
 /// Hands the process back to the application, or ends it if the application cannot.
-fn end(worker: &Arc<WorkerState>) {
-    let life = worker.read(Life::clone);
+fn end(worker: &Shared) {
+    let lifecycle = worker.group.lifecycle();
+    let state = lifecycle.state();
     // Dropping a runtime waits for its blocked threads.
-    let blocked = life.wedged || table::count(worker, |slot, _| slot.lane().is_some()) > 0;
-    if life.owns_process && (blocked || !life.drained) {
-        end_process(status(&life));
+    let blocked = state.is_wedged() || table::count(&worker.group, |slot, _| slot.lane().is_some()) > 0;
+    if worker.owns_process() && (blocked || !state.is_drained()) {
+        end_process(state.exit_status());
     }
-    worker.update(|life| life.advance(Phase::Exited));
-    let by_signal = matches!(life.status.reason, Some(Reason::Signal(_) | Reason::SupervisorGone));
-    if let Some(stop) = life.stop.filter(|_| life.owns_process && by_signal) {
+    lifecycle.handle(Event::Exit);
+    let by_signal = matches!(state.reason(), Some(Reason::Signal(_) | Reason::SupervisorGone));
+    if let Some(stop) = state.stop().filter(|_| worker.owns_process() && by_signal) {
         thread::sleep(stop.end_by.saturating_duration_since(Instant::now()));
-        end_process(status(&life));
+        end_process(state.exit_status());
     }
 }
 
@@ -165,9 +154,4 @@ fn end_process(status: u8) -> ! {
         signal_hook::low_level::exit(status.into());
     });
     process::exit(status.into())
-}
-
-/// A worker that nobody stopped and nobody replaces fails, so that it is started again.
-pub(crate) fn status(life: &Life) -> u8 {
-    u8::from(life.boot_error.is_some() || !(life.stop.is_some() || life.relieved))
 }

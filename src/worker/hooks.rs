@@ -1,20 +1,34 @@
-//! Exit hooks.
+//! Exit hooks. Each has its thread from the moment it is added, because a process may have none to give
+//! by the time it exits.
 
-use std::{fmt, sync::Arc, time::Instant};
+use std::{
+    fmt,
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{Arc, mpsc},
+    thread,
+    time::{Duration, Instant},
+};
 
 use crate::{
     lifecycle::phase::Reason,
     request::panic,
     util::{
         log,
-        sync::{Detached, Mutex},
+        sync::{self, Mutex},
     },
 };
 
-type Hook = Box<dyn FnOnce(Reason) + Send>;
+/// How often a wait looks whether its deadline has been brought forward.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+struct Hook {
+    name: String,
+    start: mpsc::Sender<Reason>,
+    ended: mpsc::Receiver<thread::Result<()>>,
+}
 
 #[derive(Clone, Default)]
-pub(crate) struct Hooks(Arc<Mutex<Vec<(String, Hook)>>>);
+pub(crate) struct Hooks(Arc<Mutex<Vec<Hook>>>);
 
 impl Hooks {
     pub(crate) fn add<F: Future<Output = ()>>(
@@ -22,15 +36,21 @@ impl Hooks {
         name: String,
         hook: impl FnOnce(Reason) -> F + Send + 'static,
     ) {
-        let blocking = move |reason| {
+        self.add_blocking(name, move |reason| {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
             runtime.expect("no runtime for the hook").block_on(async { hook(reason).await });
-        };
-        self.add_blocking(name, Box::new(blocking));
+        });
     }
 
-    pub(crate) fn add_blocking(&self, name: String, hook: Hook) {
-        self.0.lock().push((name, hook));
+    pub(crate) fn add_blocking(&self, name: String, hook: impl FnOnce(Reason) + Send + 'static) {
+        let (start, started) = mpsc::channel();
+        let (end, ended) = mpsc::channel();
+        sync::spawn("hook", move || {
+            if let Ok(reason) = started.recv() {
+                let _ = end.send(catch_unwind(AssertUnwindSafe(|| hook(reason))));
+            }
+        });
+        self.0.lock().push(Hook { name, start, ended });
     }
 
     #[cfg(feature = "supervisor")]
@@ -45,33 +65,28 @@ impl Hooks {
     /// Runs the hooks, last added first. Each gets an equal share of the time still left until
     /// `deadline`, and one that overruns goes on beside the next.
     pub(crate) fn run(&self, reason: Reason, deadline: impl Fn() -> Instant) {
-        /// How often a wait looks whether the deadline has been brought forward.
-        const GLANCE: std::time::Duration = std::time::Duration::from_millis(50);
-
         let mut hooks = std::mem::take(&mut *self.0.lock());
-        while let Some((name, hook)) = hooks.pop() {
+        while let Some(Hook { name, start, ended }) = hooks.pop() {
             let started = Instant::now();
             let share = deadline().saturating_duration_since(started) / (hooks.len() as u32 + 1);
             if share.is_zero() {
                 log::warn(format!("exit hook {name:?} was skipped, because no time was left"));
-                // Dropping what it holds may block.
-                std::mem::forget(hook);
                 continue;
             }
-            let work = Detached::start("hook", move || hook(reason));
-            let ended = loop {
-                let until = deadline().min(started + share);
-                match work.wait(until.min(Instant::now() + GLANCE)) {
-                    None if Instant::now() < until => {}
-                    ended => break ended,
+            let _ = start.send(reason);
+            let outcome = loop {
+                let left = deadline().min(started + share).saturating_duration_since(Instant::now());
+                match ended.recv_timeout(left.min(POLL_INTERVAL)) {
+                    Err(mpsc::RecvTimeoutError::Timeout) if !left.is_zero() => {}
+                    outcome => break outcome,
                 }
             };
-            match ended {
-                Some(Ok(())) => {}
-                Some(Err(payload)) => {
-                    log::error(format!("exit hook {name:?} panicked: {}", panic::message(&*payload)))
+            match outcome {
+                Ok(Ok(())) => {}
+                Ok(Err(payload)) => {
+                    log::error(format!("exit hook {name:?} panicked: {}", panic::message(&*payload)));
                 }
-                None => log::error(format!(
+                Err(_) => log::error(format!(
                     "exit hook {name:?} did not finish in {:.3} s",
                     started.elapsed().as_secs_f64()
                 )),
@@ -82,6 +97,6 @@ impl Hooks {
 
 impl fmt::Debug for Hooks {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_list().entries(self.0.lock().iter().map(|(name, _)| name)).finish()
+        f.debug_list().entries(self.0.lock().iter().map(|hook| &hook.name)).finish()
     }
 }

@@ -1,7 +1,8 @@
 //! A worker, as the application sees it.
 
-pub(crate) mod exit;
+mod exit;
 pub(crate) mod hooks;
+mod mailbox;
 pub(crate) mod notice;
 mod observe;
 #[cfg(feature = "serve")]
@@ -11,22 +12,26 @@ mod schedule;
 pub(crate) mod signals;
 
 use std::{
-    collections::BTreeMap,
     fmt,
     process::ExitCode,
-    sync::{Arc, Once},
-    time::Instant,
+    sync::{
+        Arc, Once,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 pub use observe::{Observation, Observer, Phases};
 
-use self::hooks::Hooks;
+use self::{hooks::Hooks, mailbox::Mailbox};
 use crate::{
-    Error, Settings,
-    lifecycle::phase::{Phase, Reason},
+    config::Settings,
+    lifecycle::{
+        Event, Lifecycle,
+        phase::{Phase, Reason},
+    },
     note::stack::Symbols,
-    request::{RequestHandle, group::WorkerState, panic, table, watchdog},
-    util::{log, sync, sync::Mutex},
+    request::{group::RequestGroup, table, watchdog},
+    util::{error::Error, log, sync},
 };
 
 /// One serving process: its count of timeouts, its phase, its reason to quit and its exit hooks.
@@ -49,20 +54,37 @@ use crate::{
 /// # }
 /// ```
 #[derive(Clone)]
-pub struct Worker {
-    pub(crate) state: Arc<WorkerState>,
-    pub(crate) parts: Arc<Parts>,
+pub struct Worker(Arc<Handle>);
+
+/// Closes the lifecycle when the application has dropped its last clone of the worker.
+#[derive(Debug)]
+struct Handle(Arc<Shared>);
+
+impl Drop for Handle {
+    fn drop(&mut self) {
+        self.0.group.lifecycle().close();
+        table::wake_watchdog();
+    }
 }
 
-/// What only the worker's own threads use.
-#[derive(Debug, Default)]
-pub(crate) struct Parts {
-    pub(crate) hooks: Hooks,
-    /// Changed settings that the supervisor has not been told yet.
-    pub(crate) changes: Mutex<BTreeMap<String, String>>,
-    /// The whole server's state as JSON, which the supervisor sends when `Life::status_wanted` rises.
+/// What the application's handles share with the exit thread.
+#[derive(Debug)]
+struct Shared {
+    group: Arc<RequestGroup>,
+    hooks: Hooks,
+    mailbox: Mailbox,
     #[cfg(feature = "serve")]
-    pub(crate) cluster_status: tokio::sync::watch::Sender<String>,
+    readiness: probes::Readiness,
+    /// Our own server runs this worker, and accounts for each connection.
+    own_server: bool,
+    /// Lastwords may end the process. Relaxed: the flag guards no other memory.
+    owns_process: AtomicBool,
+}
+
+impl Shared {
+    fn owns_process(&self) -> bool {
+        self.owns_process.load(Ordering::Relaxed)
+    }
 }
 
 impl Worker {
@@ -71,72 +93,119 @@ impl Worker {
     #[must_use]
     pub fn new(settings: Settings) -> Self {
         check(&settings);
-        let worker = Self::booting(settings, None);
-        worker.state.update(|life| life.advance(Phase::Serving));
+        let worker = Self::assemble(settings, None, false).with_exit_thread();
+        worker.lifecycle().handle(Event::Booted);
         worker
     }
 
-    /// `index` is `Some` under a supervisor.
+    /// A worker for `serve` or `run`. `index` is `Some` under a supervisor.
+    #[cfg(feature = "serve")]
     pub(crate) fn booting(settings: Settings, index: Option<usize>) -> Self {
-        panic::watch(|| RequestHandle::current().is_some());
+        Self::assemble(settings, index, true).with_exit_thread()
+    }
 
-        let parts = Arc::<Parts>::default();
-        let hooks = parts.hooks.clone();
-        let depart =
-            move |state: Arc<WorkerState>| drop(sync::spawn("exit", move || exit::run(&state, &hooks)));
-        let state = Arc::new(WorkerState::new(settings, index, Box::new(depart)));
-        watchdog::watch(&state);
-        Self { state, parts }
+    /// A worker for a layer that was given none. Nothing can retire it, so it needs no exit thread.
+    pub(crate) fn for_lone_layer() -> Self {
+        let settings = Settings::new();
+        check(&settings);
+        let worker = Self::assemble(settings, None, false);
+        worker.lifecycle().handle(Event::Booted);
+        worker
+    }
+
+    fn assemble(settings: Settings, index: Option<usize>, own_server: bool) -> Self {
+        let group = Arc::new(RequestGroup::new(settings, index));
+        watchdog::watch(&group);
+        Self(Arc::new(Handle(Arc::new(Shared {
+            mailbox: Mailbox::new(group.clone()),
+            group,
+            hooks: Hooks::default(),
+            #[cfg(feature = "serve")]
+            readiness: probes::Readiness::new(),
+            own_server,
+            owns_process: AtomicBool::new(index.is_some()),
+        }))))
+    }
+
+    fn with_exit_thread(self) -> Self {
+        let shared = self.0.0.clone();
+        sync::spawn("exit", move || exit::run(&shared));
+        self
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.0.0
+    }
+
+    #[inline]
+    pub(crate) fn group(&self) -> &Arc<RequestGroup> {
+        &self.shared().group
+    }
+
+    pub(crate) fn lifecycle(&self) -> &Arc<Lifecycle> {
+        self.group().lifecycle()
+    }
+
+    pub(crate) fn hooks(&self) -> &Hooks {
+        &self.shared().hooks
+    }
+
+    pub(crate) fn mailbox(&self) -> &Mailbox {
+        &self.shared().mailbox
     }
 
     /// The worker's place among the supervisor's, from 0. Its successor has the same.
     #[must_use]
     pub fn index(&self) -> usize {
-        self.state.index.unwrap_or(0)
+        self.group().index()
     }
 
     /// Where it is in its life.
     #[must_use]
     pub fn phase(&self) -> Phase {
-        self.state.read(|life| life.status.phase)
+        self.lifecycle().phase()
     }
 
     /// Why it quits, once it does.
     #[must_use]
     pub fn reason(&self) -> Option<Reason> {
-        self.state.read(|life| life.status.reason)
+        self.lifecycle().state().reason()
     }
 
     /// How many timeouts it has counted.
     #[must_use]
     pub fn timeouts(&self) -> u64 {
-        self.state.tally.lock().total
+        self.group().timeouts()
     }
 
     /// How many of its requests have no response yet.
     #[must_use]
     pub fn in_flight(&self) -> usize {
-        table::count(&self.state, |_, entry| entry.is_open())
+        table::count(self.group(), |_, entry| entry.is_open())
     }
 
     /// Asks this worker to quit gracefully. Under a supervisor it serves until its successor is ready.
     pub fn retire(&self) {
-        self.state.retire(Reason::Application);
+        self.lifecycle().handle(Event::Retire(Reason::Application));
     }
 
     /// Stops the whole server as TERM would, the supervisor and its other workers included.
     pub fn stop_server(&self) {
-        match self.state.index {
-            Some(_) => self.state.update(|life| life.wants_stop = true),
-            None => self.stop(Reason::Application),
+        if self.group().is_supervised() {
+            self.mailbox().ask_to_stop();
+        } else {
+            self.stop(Reason::Application);
         }
     }
 
     /// Stops a worker that is the whole server.
     pub(crate) fn stop(&self, reason: Reason) {
-        let settings = &self.state.settings;
-        let delay = reason.delay(settings);
-        self.state.update(|life| life.stop(reason, Instant::now(), delay, settings.stop_timeout));
+        let settings = self.group().settings();
+        self.lifecycle().handle(Event::Stop {
+            reason,
+            delay: reason.delay(settings),
+            within: settings.stop_timeout,
+        });
     }
 
     /// Changes a setting for requests that start from now on, in every worker of the server and in
@@ -146,12 +215,7 @@ impl Worker {
     /// If the value cannot be read, or `name` is not one of `service_timeout`, `term_on_timeout`,
     /// `timeout_window`, `slow_after`, `wait_timeout`, `wait_overtime` and `service_past_wait`.
     pub fn set(&self, name: &str, value: &str) -> Result<(), Error> {
-        let mut changes = self.parts.changes.lock();
-        self.state.live.change(name, value)?;
-        changes.insert(name.to_owned(), value.to_owned());
-        drop(changes);
-        self.state.update(|_| {});
-        Ok(())
+        self.mailbox().change_setting(name, value)
     }
 
     /// Adds an exit hook. Hooks run after the drain and before the flush, last added first, each with
@@ -162,17 +226,17 @@ impl Worker {
     where
         F: Future<Output = ()>,
     {
-        self.parts.hooks.add(name.into(), hook);
+        self.hooks().add(name.into(), hook);
     }
 
     /// Like [`on_exit`](Self::on_exit), for a hook that blocks.
     pub fn on_exit_blocking(&self, name: impl Into<String>, hook: impl FnOnce(Reason) + Send + 'static) {
-        self.parts.hooks.add_blocking(name.into(), Box::new(hook));
+        self.hooks().add_blocking(name.into(), hook);
     }
 
     /// Resolves when the drain begins: the future for `with_graceful_shutdown`.
     pub fn draining(&self) -> impl Future<Output = ()> + Send + use<> {
-        let reached = self.state.reached(Phase::Draining);
+        let reached = self.lifecycle().reached(Phase::Draining);
         async { _ = reached.await }
     }
 
@@ -184,9 +248,9 @@ impl Worker {
         if self.phase() < Phase::Retiring {
             self.stop(Reason::Application);
         }
-        self.state.update(|life| life.drained = true);
-        self.state.reached(Phase::Exited).await;
-        self.state.read(exit::status).into()
+        self.lifecycle().handle(Event::Drained);
+        self.lifecycle().reached(Phase::Exited).await;
+        self.lifecycle().state().exit_status().into()
     }
 
     /// Lets the worker handle TERM, QUIT and INT, and end the process after its flush if the
@@ -203,14 +267,16 @@ impl Worker {
     /// under `#[tokio::test(start_paused = true)]`. Call it inside the runtime, before any request.
     /// A handler that blocks its thread is then not detected.
     pub fn follow_tokio_clock(&self) {
-        self.state.simulated.get_or_init(tokio::time::Instant::now);
+        self.group().follow_tokio_clock();
     }
 }
 
 /// Warns of what would quietly not work.
 pub(crate) fn check(settings: &Settings) {
     static BUILD: Once = Once::new();
-    settings.conflicts().for_each(|conflict| log::warn(conflict.to_owned()));
+    for conflict in settings.conflicts() {
+        log::warn(conflict.to_owned());
+    }
     BUILD.call_once(|| {
         // A worker's supervisor has said it already.
         if std::env::var_os(crate::config::ROLE).is_none() && !Symbols::has_line_tables() {

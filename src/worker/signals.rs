@@ -10,7 +10,10 @@ use signal_hook::{consts, iterator::Signals, low_level};
 use super::Worker;
 use crate::{
     Error,
-    lifecycle::phase::{Phase, Reason, Signal},
+    lifecycle::{
+        Event,
+        phase::{Phase, Reason, Signal},
+    },
     util::sync,
 };
 
@@ -33,7 +36,9 @@ pub(crate) fn listen(
 ) -> Result<(), Error> {
     let numbers = wanted.iter().filter(|signal| !left.contains(signal)).map(|signal| number(*signal));
     read(numbers, move |caught| {
-        Signal::ALL.into_iter().filter(|signal| number(*signal) == caught).for_each(&mut handle)
+        if let Some(signal) = Signal::ALL.into_iter().find(|signal| number(*signal) == caught) {
+            handle(signal);
+        }
     })
 }
 
@@ -57,7 +62,7 @@ pub(crate) fn stop_on_signals(worker: &Worker, left: &[Signal]) -> Result<(), Er
     /// Workers that own this process and have not been seen to exit. Relaxed: a plain counter.
     static OWNERS: AtomicUsize = AtomicUsize::new(0);
 
-    if worker.state.update(|life| std::mem::replace(&mut life.owns_process, true)) {
+    if worker.shared().owns_process.swap(true, Ordering::Relaxed) {
         return Ok(());
     }
     OWNERS.fetch_add(1, Ordering::Relaxed);
@@ -74,7 +79,7 @@ pub(crate) fn stop_on_signals(worker: &Worker, left: &[Signal]) -> Result<(), Er
         let Some(worker) = &worker else { return };
         worker.stop(Reason::Signal(signal));
         if signal == Signal::Int && std::mem::replace(&mut interrupted, true) {
-            worker.state.update(|life| life.hurried = true);
+            worker.lifecycle().handle(Event::Hurry);
         }
     })
 }

@@ -9,7 +9,7 @@ use super::Round;
 use crate::{
     note::{Cause, Note, stack::Capture},
     recorder,
-    request::{entry::Stage, group::WorkerState, reporter, table},
+    request::{entry::Stage, group::RequestGroup, reporter, table},
     sys::snapshot::Snapshot,
     util::{
         clock,
@@ -19,14 +19,14 @@ use crate::{
 
 #[derive(Debug)]
 pub(super) struct Heartbeat {
-    worker: Weak<WorkerState>,
+    worker: Weak<RequestGroup>,
     due: Nanos,
     /// A task that was spawned as a probe, and when.
     probe: Option<(tokio::task::JoinHandle<()>, Nanos)>,
 }
 
 impl Heartbeat {
-    pub(super) fn new(worker: Weak<WorkerState>) -> Self {
+    pub(super) fn new(worker: Weak<RequestGroup>) -> Self {
         Self { worker, due: 0, probe: None }
     }
 
@@ -39,11 +39,11 @@ impl Heartbeat {
         // The probe is also the cure for tokio#4730: a task spawned from outside unparks a thread,
         // which takes over the sockets and timers that the blocked one was driving.
         self.probe.take_if(|(task, _)| task.is_finished());
-        if let Some(runtime) = worker.runtime.get().filter(|_| worker.simulated.get().is_none()) {
+        if let Some(runtime) = worker.runtime().filter(|_| !worker.follows_tokio_clock()) {
             self.probe.get_or_insert_with(|| (runtime.spawn(async {}), round.now));
         }
         if round.now >= self.due {
-            let stuck_timeout = clock::limit(worker.settings.stuck_timeout);
+            let stuck_timeout = clock::limit(worker.settings().stuck_timeout);
             // On a grid, so that one wake-up serves the workers of many layers.
             let period = (stuck_timeout / 5).clamp(10 * MILLISECOND, SECOND);
             self.due = (round.now + 1).next_multiple_of(period);
@@ -56,7 +56,7 @@ impl Heartbeat {
         Some(self.due)
     }
 
-    fn beat(&self, worker: &Arc<WorkerState>, stuck_timeout: Nanos, round: &Round) {
+    fn beat(&self, worker: &Arc<RequestGroup>, stuck_timeout: Nanos, round: &Round) {
         let since = self.probe.as_ref().map_or(round.now, |(_, since)| round.awake_since.max(*since));
         let silent_for = round.now.saturating_sub(since);
         // A thread that a request blocks is judged by that request's deadline.
@@ -67,30 +67,33 @@ impl Heartbeat {
         };
         let wedged = silent_for >= stuck_timeout && table::count(worker, awaited) == 0;
         let silent_for = Duration::from_nanos(silent_for);
-        let news = wedged && worker.read(|life| !life.wedged && life.booted);
+        let news =
+            wedged && !worker.lifecycle().state().is_wedged() && worker.lifecycle().state().has_booted();
         if news {
             report_wedge(worker.clone(), silent_for, round);
         }
-        worker.update(|life| {
-            life.beats += 1;
-            (life.silent_for, life.wedged) = (silent_for, wedged && life.booted);
+        let unresponsive = silent_for >= Duration::from_secs(1);
+        worker.lifecycle().handle(crate::lifecycle::Event::Runtime {
+            unresponsive,
+            wedged: wedged && worker.lifecycle().state().has_booted(),
         });
+        worker.beat();
         recorder::set_clock();
-        if worker.caps.has_left_out() {
+        if worker.caps().has_left_out() {
             let worker = worker.clone();
-            reporter::run(move |_| worker.caps.log_left_out());
+            reporter::run(move |_| worker.caps().log_left_out());
         }
     }
 }
 
-fn report_wedge(worker: Arc<WorkerState>, silent_for: Duration, round: &Round) {
+fn report_wedge(worker: Arc<RequestGroup>, silent_for: Duration, round: &Round) {
     let capture = Capture::Asked(round.threads.all().into_iter().filter_map(Snapshot::ask).collect());
     let mut note = Note::new(Cause::Stuck, None, silent_for);
     note.blocked = true;
-    note.worker_index = worker.index.unwrap_or(0);
+    note.worker_index = worker.index();
     reporter::run(move |symbols| {
         capture.write(&mut note, symbols, || reporter::is_pressed(&worker));
-        worker.sink.get().into_iter().for_each(|sink| sink.note(&note));
+        worker.sink().into_iter().for_each(|sink| sink.note(&note));
         reporter::publish(&worker, note, true, true);
         worker.found_stuck();
     });

@@ -16,7 +16,7 @@ use std::{
 
 use self::{heartbeat::Heartbeat, threads::Threads};
 use crate::{
-    request::{group::WorkerState, reporter, table},
+    request::{group::RequestGroup, reporter, table},
     util::{
         clock,
         clock::{MILLISECOND, NEVER, Nanos, SECOND},
@@ -36,10 +36,11 @@ const CROWDED_GRAIN: Nanos = MILLISECOND;
 const PAUSE: Nanos = SECOND / 2;
 
 /// Workers that the watchdog has not seen yet.
-static ARRIVALS: Mutex<Vec<Weak<WorkerState>>> = Mutex::new(Vec::new());
+static ARRIVALS: Mutex<Vec<Weak<RequestGroup>>> = Mutex::new(Vec::new());
 
 /// Watches over `worker` for as long as it exists.
-pub(crate) fn watch(worker: &Arc<WorkerState>) {
+pub(crate) fn watch(worker: &Arc<RequestGroup>) {
+    super::panic::watch(|| super::RequestHandle::current().is_some());
     ARRIVALS.lock().push(Arc::downgrade(worker));
     table::WATCHDOG.get_or_init(|| sync::spawn("watchdog", run)).unpark();
 }

@@ -19,7 +19,7 @@ use loom::thread::JoinHandle;
 use super::{Round, visit};
 use crate::{
     Limit, Settings, TimeoutLayer, Worker,
-    request::{Answerer, group::WorkerState, sink::Peer, table, table::model},
+    request::{Answerer, group::RequestGroup, sink::Peer, table, table::model},
     util::{
         clock,
         clock::{NEVER, Nanos, SECOND},
@@ -84,7 +84,7 @@ fn explore<T: Ord + Send + 'static>(model: fn(Worker) -> T) -> Vec<T> {
     loom.check(move || {
         let run = move || {
             model::reset();
-            let state = Arc::new(WorkerState::new(Settings::new(), None, Box::new(drop)));
+            let state = Arc::new(RequestGroup::new(Settings::new(), None, Box::new(drop)));
             // With the cap used up, no real signal is sent.
             while state.caps.allows_stack(true) {}
             model(Worker { state, parts: Arc::default() })

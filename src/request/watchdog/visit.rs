@@ -14,7 +14,7 @@ use crate::{
     request::{
         Answerer,
         entry::{Entry, Stage},
-        group::WorkerState,
+        group::RequestGroup,
         report::PendingNote,
         reporter,
         table::Slot,
@@ -44,7 +44,7 @@ enum Act {
     CloseIfUnanswered(Option<Arc<dyn Answerer>>),
     Abandon {
         answerer: Option<Arc<dyn Answerer>>,
-        worker: Arc<WorkerState>,
+        worker: Arc<RequestGroup>,
         stuck: Option<RequestInfo>,
     },
 }
@@ -103,7 +103,7 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Act {
         Stage::Due if lane.is_some() => blocked,
         Stage::Due => {
             // A runtime that has not been met has at least one thread.
-            let threads = entry.worker().runtime.get().map_or(1, |runtime| runtime.metrics().num_workers());
+            let threads = entry.worker().runtime().map_or(1, |runtime| runtime.metrics().num_workers());
             starvation::is_starved(Waiting {
                 waited,
                 still_for: now.saturating_sub(round.threads.moved_at),
@@ -114,7 +114,7 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Act {
     };
     if !overdue {
         // A worker that is draining has no time to keep its notes waiting.
-        round.unanswered.update(|count| count + usize::from(!entry.worker().is_draining()));
+        round.unanswered.update(|count| count + usize::from(!entry.worker().lifecycle().is_draining()));
         entry.due = now + if lane.is_some() { AGAIN } else { starvation::SHORTEST };
         return Act::Wake(waker);
     }
@@ -124,7 +124,7 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Act {
     let mut case = Box::new(PendingNote::open(slot, entry, cause));
     case.note.blocked = blocked;
     case.capture = Capture::Missing(if blocked { CAPPED } else { "no thread was free to poll the handler" });
-    entry.due = now + UNANSWERED.min(clock::limit(entry.worker().settings.stuck_timeout));
+    entry.due = now + UNANSWERED.min(clock::limit(entry.worker().settings().stuck_timeout));
     let (verdict, custom) = (entry.verdict(), entry.response.clone());
     let send = entry.answerer.clone().zip(verdict).map(|(answerer, verdict)| -> Box<dyn FnOnce()> {
         Box::new(move || answerer.answer(verdict.response(custom.as_deref())))
@@ -145,7 +145,7 @@ fn slow_and_blocked(slot: &'static Slot, entry: &mut Entry) -> Act {
 fn after_failure(entry: &mut Entry, running: bool, round: &Round) -> Act {
     let worker = entry.worker().clone();
     let from = entry.budget.full_deadline(entry.since).max(entry.since).max(round.awake_since);
-    entry.due = from.saturating_add(clock::limit(worker.settings.stuck_timeout));
+    entry.due = from.saturating_add(clock::limit(worker.settings().stuck_timeout));
     match entry.verdict() {
         Some(verdict) if round.now >= entry.due => {
             (entry.stage, entry.due) = (Stage::Abandoned(verdict), NEVER);
@@ -159,7 +159,7 @@ fn after_failure(entry: &mut Entry, running: bool, round: &Round) -> Act {
     }
 }
 
-fn report_stuck(worker: Arc<WorkerState>, request: RequestInfo) {
+fn report_stuck(worker: Arc<RequestGroup>, request: RequestInfo) {
     reporter::run(move |_| {
         let trace = request.trace_id().map(|id| format!(" trace_id={id}")).unwrap_or_default();
         let (method, path) = (request.method, request.path.escape_debug());

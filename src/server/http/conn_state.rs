@@ -16,10 +16,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use super::closing::Usage;
 use crate::{
-    request::{
-        group::{Hold, Holder, WorkerState},
-        sink::Peer,
-    },
+    lifecycle::{Hold, Holder},
+    request::{group::RequestGroup, sink::Peer},
     sys,
     util::{clock, socket::Stream, sync::SpinLock},
 };
@@ -28,7 +26,7 @@ use crate::{
 const SMALL_WRITE: usize = 2048;
 
 pub(super) struct ConnState {
-    pub(super) worker: Arc<WorkerState>,
+    pub(super) worker: Arc<RequestGroup>,
     pub(super) peer: Peer,
     pub(super) wire: SpinLock<Socket>,
     pub(super) usage: SpinLock<Usage>,
@@ -55,8 +53,12 @@ pub(super) struct Socket {
 }
 
 impl ConnState {
-    pub(super) fn open(worker: &Arc<WorkerState>, stream: Box<dyn Stream>, peer: Peer) -> Connection {
-        let wire = Socket { stream: Some(stream), taken: false, hold: Some(worker.hold(Holder::Server)) };
+    pub(super) fn open(worker: &Arc<RequestGroup>, stream: Box<dyn Stream>, peer: Peer) -> Connection {
+        let wire = Socket {
+            stream: Some(stream),
+            taken: false,
+            hold: Some(worker.lifecycle().hold(Holder::Connection)),
+        };
         let usage = SpinLock::new(Usage::new(clock::now()));
         Connection(Arc::new(Self {
             worker: worker.clone(),
@@ -91,7 +93,7 @@ impl ConnState {
     /// If the socket outlives HTTP it has been upgraded, and is waited for as a subscriber is.
     pub(super) fn leave_http(&self) {
         let mut wire = self.wire.lock();
-        let upgraded = wire.stream.is_some().then(|| self.worker.hold(Holder::Subscriber));
+        let upgraded = wire.stream.is_some().then(|| self.worker.lifecycle().hold(Holder::Subscriber));
         let _released = std::mem::replace(&mut wire.hold, upgraded);
         drop(wire);
     }

@@ -32,7 +32,7 @@ use super::{
 };
 use crate::{
     lifecycle::phase::Phase,
-    request::{RequestHandle, group::WorkerState, sink::Peer},
+    request::{RequestHandle, group::RequestGroup, sink::Peer},
     util::{clock, clock::NEVER, socket::Stream},
 };
 
@@ -66,7 +66,7 @@ impl Wrap {
 
 /// What all of a worker's connections use.
 pub(super) struct Shared {
-    worker: Arc<WorkerState>,
+    worker: Arc<RequestGroup>,
     router: Router,
     routes: Arc<Routes>,
     wrap: Option<Wrap>,
@@ -75,14 +75,14 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(worker: Arc<WorkerState>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
+    pub(super) fn new(worker: Arc<RequestGroup>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
         let mut http = auto::Builder::new(Streams);
         // hyper's own header timeout sets a timer for each request, and also closes idle connections.
         http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
         http.http2().enable_connect_protocol().max_header_list_size(LARGEST_HEAD as u32);
         let limits = Limits {
-            header: clock::limit(worker.settings.header_timeout),
-            idle: clock::limit(worker.settings.idle_timeout),
+            header: clock::limit(worker.settings().header_timeout),
+            idle: clock::limit(worker.settings().idle_timeout),
         };
         Self { worker, router, routes: Arc::new(routes), wrap, http, limits }
     }
@@ -127,8 +127,8 @@ async fn drive<F: Future>(
 ) -> Option<F::Output> {
     let mut timer = pin!(tokio::time::sleep(Duration::from_secs(3600)));
     // Unconstrained: a poll that tokio's budget turned away would not be repeated, and leave no waker.
-    let mut draining = pin!(unconstrained(line.worker.reached(Phase::Draining)));
-    let mut exiting = pin!(line.worker.reached(Phase::Exiting));
+    let mut draining = pin!(unconstrained(line.worker.lifecycle().reached(Phase::Draining)));
+    let mut exiting = pin!(line.worker.lifecycle().reached(Phase::Exiting));
     let (mut drain, mut wound, mut relay) = (None, false, None);
     poll_fn(|cx| {
         let first = relay.is_none();
@@ -143,12 +143,12 @@ async fn drive<F: Future>(
         }
         line.note_heard();
         // A task's waker never changes, so the rest is polled only when it has something to say.
-        if !(first || timer.is_elapsed() || line.worker.is_draining()) {
+        if !(first || timer.is_elapsed() || line.worker.lifecycle().is_draining()) {
             return Poll::Pending;
         }
         let now = clock::now();
         if drain.is_none() && draining.as_mut().poll(cx).is_ready() {
-            let left = line.worker.read(|life| life.notice_left());
+            let left = line.worker.lifecycle().state().notice_left();
             drain = Some(Drain { since: now, notice_until: now + clock::nanos(left) });
         }
         if drain.is_some() && exiting.as_mut().poll(cx).is_ready() {

@@ -138,8 +138,9 @@ impl Exchange {
         usage.quiet_since = clock::now();
         if begun && self.subscribed.load(Ordering::Relaxed) {
             usage.listening -= 1;
-            usage.watchers -=
-                usize::from(self.watching.load(Ordering::Relaxed) && !self.line.worker.is_draining());
+            usage.watchers -= usize::from(
+                self.watching.load(Ordering::Relaxed) && !self.line.worker.lifecycle().is_draining(),
+            );
         }
         drop(usage);
         self.tell_draining_connection();
@@ -149,7 +150,7 @@ impl Exchange {
         self.line
             .task
             .get()
-            .filter(|_| self.line.worker.is_draining())
+            .filter(|_| self.line.worker.lifecycle().is_draining())
             .into_iter()
             .for_each(Waker::wake_by_ref);
     }
@@ -186,7 +187,7 @@ impl Answerer for Exchange {
             }
             let stream = self.leave(response.map(Body::from));
             return stream
-                .zip(self.line.worker.runtime.get())
+                .zip(self.line.worker.runtime())
                 .into_iter()
                 .for_each(|(stream, runtime)| drop(runtime.spawn(stream)));
         }

@@ -16,7 +16,12 @@ pub(crate) use connection::Wrap;
 use tower_service::Service;
 
 use self::{connection::Shared, routes::Routes};
-use crate::{TimeoutLayer, Worker, lifecycle::phase::Phase, timeout::Rules, util::socket::Listener};
+use crate::{
+    TimeoutLayer, Worker,
+    lifecycle::{Event, phase::Phase},
+    timeout::Rules,
+    util::socket::Listener,
+};
 
 /// What `serve` and `run` can serve: an axum `Router`, tonic's routes as one, or any tower service
 /// that takes axum's request and cannot fail.
@@ -57,11 +62,11 @@ pub(crate) async fn accept(
     rules: Rules,
     wrap: Option<Wrap>,
 ) {
-    let state = worker.state.clone();
+    let state = worker.group().clone();
     let (router, routes) = Routes::of(app, TimeoutLayer::with_rules(worker, rules));
     let shared = Arc::new(Shared::new(state.clone(), router, routes, wrap));
-    let mut draining = pin!(state.reached(Phase::Draining));
-    state.update(|life| life.advance(Phase::Serving));
+    let mut draining = pin!(state.lifecycle().reached(Phase::Draining));
+    state.lifecycle().handle(Event::Booted);
     loop {
         tokio::select! {
             biased;
@@ -70,9 +75,12 @@ pub(crate) async fn accept(
         }
     }
     // With no successor to accept them, the connections that the kernel has completed would be reset.
-    let heirless = state.read(|life| !life.relieved && (state.index.is_none() || life.stop.is_some()));
+    let heirless = {
+        let life = state.lifecycle().state();
+        !life.is_relieved() && (!state.is_supervised() || life.stop().is_some())
+    };
     for (stream, peer) in listener.into_waiting().take(if heirless { LAST_ACCEPTS } else { 0 }) {
         connection::start(&shared, stream, peer);
     }
-    state.update(|life| life.drained = true);
+    state.lifecycle().handle(Event::Drained);
 }

@@ -81,7 +81,7 @@ impl Future for Responding {
         };
         exchange.respond(response.status());
         let status = response.status();
-        let last = exchange.line.worker.is_draining() || status == StatusCode::REQUEST_TIMEOUT;
+        let last = exchange.line.worker.lifecycle().is_draining() || status == StatusCode::REQUEST_TIMEOUT;
         if last && !exchange.http2 && status != StatusCode::SWITCHING_PROTOCOLS {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }

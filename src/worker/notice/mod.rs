@@ -10,13 +10,13 @@ pub use stream::UntilNotice;
 #[cfg(feature = "axum")]
 pub use watch::watch;
 
+use super::Worker;
 use crate::{
-    Worker,
-    lifecycle::phase::{Phase, Reason},
-    request::{
-        RequestHandle,
-        group::{Hold, Holder, WorkerState},
+    lifecycle::{
+        Hold, Holder, Lifecycle,
+        phase::{Phase, Reason},
     },
+    request::RequestHandle,
 };
 
 /// Where the watch endpoint is mounted, and where the connector looks for it by default.
@@ -38,7 +38,7 @@ pub const WATCH_PATH: &str = "/.well-known/lastwords";
 /// ```
 #[derive(Debug)]
 pub struct Notice {
-    worker: Arc<WorkerState>,
+    lifecycle: Arc<Lifecycle>,
     _hold: Hold,
 }
 
@@ -50,19 +50,19 @@ impl Notice {
     }
 
     fn for_request(watching: bool) -> Option<Self> {
-        let (worker, answerer) =
-            RequestHandle::current()?.with(|entry| (entry.worker().clone(), entry.answerer.clone()))?;
+        let (lifecycle, answerer) = RequestHandle::current()?
+            .with(|entry| (entry.worker().lifecycle().clone(), entry.answerer.clone()))?;
         answerer.iter().for_each(|answerer| answerer.subscribe(watching));
-        Some(Self::of(worker))
+        Some(Self::of(lifecycle))
     }
 
-    fn of(worker: Arc<WorkerState>) -> Self {
-        Self { _hold: worker.hold(Holder::Subscriber), worker }
+    fn of(lifecycle: Arc<Lifecycle>) -> Self {
+        Self { _hold: lifecycle.hold(Holder::Subscriber), lifecycle }
     }
 
     /// Resolves with the reason when the notice goes out, or at once if it has.
     pub fn given(&self) -> impl Future<Output = Reason> + Send + use<> {
-        self.worker.reached(Phase::Draining)
+        self.lifecycle.reached(Phase::Draining)
     }
 
     /// Ends `stream` on the notice, after the item that `last` makes of the reason, if any.
@@ -77,7 +77,7 @@ impl Notice {
 
 impl Clone for Notice {
     fn clone(&self) -> Self {
-        Self::of(self.worker.clone())
+        Self::of(self.lifecycle.clone())
     }
 }
 
@@ -85,7 +85,7 @@ impl Worker {
     /// Subscribes to the shutdown notice outside a request, as a background task would.
     #[must_use]
     pub fn notice(&self) -> Notice {
-        Notice::of(self.state.clone())
+        Notice::of(self.lifecycle().clone())
     }
 }
 

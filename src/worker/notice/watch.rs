@@ -31,9 +31,9 @@ const KEEP_ALIVE: Duration = Duration::from_secs(15);
 /// ```
 pub async fn watch() -> Response {
     let Some(notice) = Notice::for_request(true) else { return NO_LAYER.into_response() };
-    let worker = notice.worker.clone();
+    let lifecycle = notice.lifecycle.clone();
     let shutdown = move |reason: Reason| {
-        let left = worker.read(|life| life.notice_left()).as_millis();
+        let left = lifecycle.state().notice_left().as_millis();
         Some(Ok(event("shutdown", &format!(r#"{{"reason":"{}","timeout_ms":{left}}}"#, reason.as_str()))))
     };
     let mut beats = tokio::time::interval_at(tokio::time::Instant::now() + KEEP_ALIVE, KEEP_ALIVE);

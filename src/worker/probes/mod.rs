@@ -1,5 +1,6 @@
 //! `/livez`, `/readyz` and `/status`.
 
+mod readiness;
 pub(crate) mod status;
 
 use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
@@ -15,18 +16,11 @@ use hyper::{server::conn::http1, service::service_fn};
 use hyper_util::rt::{TokioIo, TokioTimer};
 use tower_service::Service;
 
-use self::status::Status;
+pub(super) use self::readiness::Readiness;
 use crate::{
-    Error, Settings, Worker,
-    lifecycle::{life::Life, phase::Phase},
-    util::{log, socket::Bound},
+    config::Settings,
+    util::{error::Error, log, socket::Bound},
 };
-
-/// How often the application's readiness check runs, and how long it may take.
-const CHECK_EVERY: Duration = Duration::from_secs(1);
-const CHECK_WITHIN: Duration = Duration::from_secs(2);
-/// How long a worker waits for its supervisor's view before it gives its own.
-const SUPERVISOR_WAIT: Duration = Duration::from_secs(1);
 
 /// Past this many connections to the probes the oldest is closed, so that clients cannot use up the
 /// descriptors that a supervisor needs to start workers.
@@ -111,69 +105,5 @@ pub(crate) async fn serve(probes: Option<Bound>, routes: Router) {
         let mut http = http1::Builder::new();
         http.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10)).max_buf_size(16 << 10);
         connections.push_back(tokio::spawn(http.serve_connection(TokioIo::new(stream), service)));
-    }
-}
-
-impl Source for Worker {
-    /// Being replaced is not a reason to take the server out of rotation.
-    fn is_ready(&self) -> bool {
-        let stopping = |life: &Life| {
-            life.stop.is_some() || (self.state.index.is_none() && life.status.phase > Phase::Serving)
-        };
-        self.state.read(|life| life.booted && life.failing_checks == 0 && !stopping(life))
-    }
-
-    async fn status(&self) -> String {
-        if self.state.index.is_some() {
-            let mut answers = self.parts.cluster_status.subscribe();
-            self.state.update(|life| life.status_wanted += 1);
-            if matches!(tokio::time::timeout(SUPERVISOR_WAIT, answers.changed()).await, Ok(Ok(()))) {
-                return answers.borrow().clone();
-            }
-        }
-        Status::of_worker(self, self.is_ready()).to_json()
-    }
-}
-
-impl Worker {
-    /// `/livez`, `/readyz` and `/status`, to merge into the application's own router. There they need
-    /// a free thread; on `health_listen` they do not.
-    pub fn health_routes<S: Clone + Send + Sync + 'static>(&self) -> Router<S> {
-        routes(self.clone(), self.state.settings.status_public)
-    }
-
-    /// Makes readiness depend on `check`, which runs now and then every second. It has failed if it
-    /// panics, or takes more than two seconds.
-    pub async fn ready_when<F>(&self, check: impl Fn() -> F + Send + Sync + 'static)
-    where
-        F: Future<Output = bool> + Send + 'static,
-    {
-        let (state, mut failing) = (self.state.clone(), false);
-        let mut record = move |passed: bool| {
-            if std::mem::replace(&mut failing, !passed) == passed {
-                state.update(|life| {
-                    life.failing_checks =
-                        if passed { life.failing_checks - 1 } else { life.failing_checks + 1 }
-                });
-            }
-        };
-        let check = Arc::new(check);
-        let mut run = async move || {
-            let check = check.clone();
-            let mut running = tokio::spawn(async move { check().await });
-            let outcome = tokio::time::timeout(CHECK_WITHIN, &mut running).await;
-            record(matches!(outcome, Ok(Ok(true))));
-            running.abort();
-            running.abort_handle()
-        };
-        let (state, mut last) = (self.state.clone(), run().await);
-        tokio::spawn(async move {
-            while tokio::time::timeout(CHECK_EVERY, state.reached(Phase::Draining)).await.is_err() {
-                // A check that blocks cannot be aborted, and must not take a second thread.
-                if last.is_finished() {
-                    last = run().await;
-                }
-            }
-        });
     }
 }

@@ -62,16 +62,16 @@ impl NoteStatus {
 }
 
 impl Status {
-    pub(super) fn of_worker(worker: &Worker, ready: bool) -> Self {
+    pub(super) fn of_worker(worker: &Worker, ready: bool, age: Duration) -> Self {
         let only = WorkerStatus {
             index: worker.index(),
             pid: std::process::id(),
             phase: worker.phase().as_str().to_owned(),
-            age_seconds: seconds(worker.state.born.elapsed()),
+            age_seconds: seconds(age),
             in_flight: worker.in_flight(),
             timeouts: worker.timeouts(),
         };
-        let notes = worker.state.read(|life| life.notes.clone());
+        let (notes, _) = worker.group().notes_since(0);
         Self { ready, workers: vec![only], notes: notes.iter().map(|note| NoteStatus::of(note)).collect() }
     }
 
