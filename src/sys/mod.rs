@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod held;
+pub(crate) mod images;
 pub(crate) mod memory;
 pub(crate) mod probe;
 #[cfg(feature = "serve")]
