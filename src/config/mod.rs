@@ -34,6 +34,8 @@ macro_rules! for_each_setting {
             stuck_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(5));
             /// A request older than this gets its stack recorded, and runs on. Default: off.
             slow_after(impl Into<Option<Duration>>): switch = None;
+            /// A response body that produces nothing for this long is cut. Default: off.
+            stall_timeout(impl Into<Option<Duration>>): switch = None;
             /// Trusts `X-Request-Start`: refuses a request that queued this long, and shortens the
             /// others' budget to what is left. Default: off.
             wait_timeout(impl Into<Option<Duration>>): switch = None;
@@ -67,8 +69,8 @@ macro_rules! for_each_setting {
             /// A connection with no request for this long is closed. Default: 15 min.
             idle_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(900));
             /// Bytes of shared memory in which each worker records its requests and spans; 0 switches
-            /// the recorder off. Default: 16 MB.
-            recorder_size(u64): size = 16_000_000;
+            /// the recorder off. Default: 24 MB.
+            recorder_size(u64): size = 24_000_000;
         }
     };
 }
@@ -122,11 +124,12 @@ pub(crate) struct Wishes {
 }
 
 /// The settings that can change while a worker runs.
-const LIVE: [&str; 7] = [
+const LIVE: [&str; 8] = [
     "service_timeout",
     "term_on_timeout",
     "timeout_window",
     "slow_after",
+    "stall_timeout",
     "wait_timeout",
     "wait_overtime",
     "service_past_wait",

@@ -1,14 +1,26 @@
 //! Reads what a worker left in its recorder. Nothing in there is trusted.
 
 use std::{
+    collections::HashMap,
     io::Read,
     time::{Duration, SystemTime},
 };
 
-use super::{Holds, MAGIC, PAGE_WORDS, PANIC_WORDS, WORD, requests};
-use crate::note::{Cause, Frame, Note};
+use super::{
+    Holds, PAGE, WORD,
+    header::{Crash, MemoryUse, StoredHeader},
+    read_block,
+    requests::{self, StoredRequest},
+    stacks,
+};
+use crate::{
+    note::{Cause, Frame, Note},
+    sys::{images::Image, process::signal_name},
+    util::clock::{Nanos, SECOND},
+};
 
-const PAGE: usize = PAGE_WORDS * WORD;
+/// A worker that lives says so at least this often.
+const HEARTBEAT: Nanos = SECOND;
 
 /// What a worker had not finished or delivered.
 #[derive(Debug)]
@@ -16,113 +28,162 @@ const PAGE: usize = PAGE_WORDS * WORD;
 pub(crate) struct Recovered {
     /// When it died.
     pub(crate) at: SystemTime,
-    /// A note for each request in flight, those that were running on a thread first.
+    /// A note for each request in flight, and one for a crash outside any. The one that crashed is
+    /// first, and then those that were running on a thread.
     pub(crate) notes: Vec<Note>,
     pub(crate) resource: Vec<u8>,
     /// The record of each open span.
     pub(crate) open: Vec<Vec<u8>>,
     /// Runs of records of finished spans, and whether they belong to notes.
     pub(crate) finished: Vec<(Vec<u8>, bool)>,
-}
-
-/// Who died, how and when.
-#[derive(Clone, Debug)]
-pub(crate) struct Death {
+    /// For each note, the addresses of its stack, which mean something only with `images`.
+    pub(crate) stacks: Vec<Vec<usize>>,
+    pub(crate) images: Vec<Image>,
+    pub(crate) pid: u64,
     pub(crate) index: usize,
+    /// How it died, as the notes have it.
     pub(crate) exit: String,
-    pub(crate) at: SystemTime,
 }
 
-/// A block's head and body.
-fn block(bytes: &[u8]) -> (u64, &[u8]) {
-    bytes.split_first_chunk().map_or((0, &[]), |(head, body)| (u64::from_ne_bytes(*head), body))
-}
-
-/// The content of a block whose head is its length.
-fn filled(bytes: &[u8]) -> &[u8] {
-    let (len, body) = block(bytes);
-    usize::try_from(len).ok().and_then(|len| body.get(..len)).unwrap_or_default()
+/// What is known of a death from outside the worker.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Death {
+    /// How and when the process ended, if a supervisor saw it.
+    pub(crate) exit: Option<(String, SystemTime)>,
+    /// The stacks of a frozen worker, by thread id.
+    pub(crate) threads: HashMap<u32, Vec<usize>>,
+    /// The inode of the reader's memory cgroup, and how many of its processes the kernel has killed.
+    pub(crate) oom_kills: Option<(u64, u64)>,
 }
 
 /// Reads `memory` up to its first unused page. The error says why it cannot be read at all.
 pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, String> {
     let mut page = vec![0; PAGE];
-    memory.read_exact(&mut page).map_err(|error| error.to_string())?;
-    let mut remains =
-        Recovered { at: death.at, notes: vec![], resource: vec![], open: vec![], finished: vec![] };
-    let (magic, rest) = block(&page);
-    match magic {
-        MAGIC => {}
-        0 => return Ok(remains),
-        _ if magic >> 8 == MAGIC >> 8 => {
-            return Err(format!(
-                "its layout has version {}, and this supervisor reads {}",
-                magic as u8, MAGIC as u8
-            ));
-        }
-        _ => return Err("its header is damaged".to_owned()),
-    }
-    let (clock_offset, rest) = block(rest);
-    let (panic, resource) = rest.split_at(PANIC_WORDS * WORD);
-    // A process that ended in any other way had survived its last panic.
-    let (panicked_at, panic) = block(if death.exit == "SIGABRT" { filled(panic) } else { &[] });
-    let panic = String::from_utf8_lossy(panic).into_owned();
-    let panic = (panicked_at, &*panic);
-    remains.resource = filled(resource).to_vec();
+    memory.read_exact(&mut page).map_err(|_| "it is cut short, or not a recorder".to_owned())?;
+    let mut header = StoredHeader::read(&page)?;
+    let (exit, at) = ending(&mut header, death);
+    let mut recovered = Recovered {
+        at,
+        exit,
+        pid: header.pid,
+        index: header.index,
+        resource: header.resource.clone(),
+        images: header.images.clone(),
+        notes: Vec::new(),
+        stacks: Vec::new(),
+        open: Vec::new(),
+        finished: Vec::new(),
+    };
 
+    let (mut requests, mut samples) = (Vec::new(), Vec::new());
     while memory.read_exact(&mut page).is_ok() {
-        match block(&page) {
+        match read_block(&page) {
             (0, _) => break,
-            (holds, cards) if holds == Holds::Cards as u64 => {
-                let cards = cards.rchunks_exact(requests::CARD_WORDS * WORD);
-                remains.notes.extend(cards.filter_map(|card| note(card, clock_offset, panic, death)));
+            (holds, records) if holds == Holds::Requests as u64 => {
+                requests.extend(records.rchunks_exact(requests::REQUEST_WORDS * WORD).filter_map(requests::read));
+            }
+            (holds, records) if holds == Holds::Stacks as u64 => {
+                samples.extend(stacks::read_page(records, header.images.first().map_or(0, |it| it.code.start)));
             }
             #[cfg(feature = "otel")]
-            (holds, cells) if holds == Holds::Cells as u64 => {
-                let cells = cells.rchunks_exact(super::spans::CELL_WORDS * WORD).map(filled);
-                remains.open.extend(cells.filter(|record| !record.is_empty()).map(<[u8]>::to_vec));
+            (holds, records) if holds == Holds::Cells as u64 => {
+                let records = records.rchunks_exact(super::spans::CELL_WORDS * WORD).map(super::read_filled);
+                recovered.open.extend(records.filter(|record| !record.is_empty()).map(<[u8]>::to_vec));
             }
-            #[cfg(feature = "otel")]
+            #[cfg(all(feature = "otel", feature = "supervisor"))]
             (holds, spans) if holds == Holds::Spans as u64 => {
-                let (head, body) = block(spans);
+                let (head, body) = read_block(spans);
                 let (start, end, notes) = super::spans::read_page_head(head);
                 let records = body.get(start..end).filter(|records| !records.is_empty());
-                remains.finished.extend(records.map(|records| (records.to_vec(), notes)));
+                recovered.finished.extend(records.map(|records| (records.to_vec(), notes)));
             }
             _ => {}
         }
     }
-    remains.notes.sort_by_key(|note| !note.blocked);
-    Ok(remains)
+
+    let crash = header.crash.as_ref();
+    let crashed = |request: &StoredRequest| crash.is_some_and(|crash| crash.thread == request.thread);
+    requests.sort_by_key(|request| (!crashed(request), request.thread == 0));
+    if let Some(crash) = crash.filter(|_| !requests.iter().any(crashed)) {
+        let mut note = recovered.note(Note::new(Cause::WorkerDied, None, Duration::ZERO), &header);
+        add_panic(&mut note, &header, crash.at.saturating_sub(HEARTBEAT));
+        recovered.notes.push(note);
+        recovered.stacks.push(crash.stack.clone());
+    }
+    for request in requests {
+        let sample = request.stack.and_then(|place| samples.get(place));
+        let exact = crash.filter(|_| crashed(&request)).map(|crash| &crash.stack);
+        let stack = exact.or(death.threads.get(&request.thread)).or(sample);
+        recovered.stacks.push(stack.cloned().unwrap_or_default());
+
+        let elapsed = at.duration_since(header.wall_time(request.started)).unwrap_or_default();
+        let mut note = recovered.note(Note::new(request.cause, Some(request.info), elapsed), &header);
+        note.blocked = request.thread != 0;
+        if request.cause != Cause::WorkerDied && stack.is_none() {
+            note.no_stack = Some("the worker died before it had written this note");
+        }
+        if exact.is_some() || (note.blocked && crash.is_none()) {
+            add_panic(&mut note, &header, request.started);
+        }
+        recovered.notes.push(note);
+    }
+    Ok(recovered)
 }
 
-fn note(card: &[u8], clock_offset: u64, (panicked_at, panic): (u64, &str), death: &Death) -> Option<Note> {
-    let (running, rest) = block(card);
-    let (head, body) = block(rest);
-    let (started, cause, request) = requests::read(head, body)?;
-    let saw_panic = !panic.is_empty() && started <= panicked_at;
-    let started = SystemTime::UNIX_EPOCH + Duration::from_nanos(started.wrapping_add(clock_offset));
-    let mut note = Note::new(cause, Some(request), death.at.duration_since(started).unwrap_or_default());
-    note.at = death.at;
-    note.no_stack = (cause != Cause::WorkerDied).then_some("the worker died before it had written this note");
-    note.blocked = running != 0;
-    note.worker_index = death.index;
-    note.worker_exit = Some(death.exit.clone());
-    if note.blocked && saw_panic {
-        note.panic = Some(panic.to_owned());
-        note.stacks.extend(panic_location(panic).map(|frame| vec![frame]));
+impl Recovered {
+    /// Adds what all the notes of one death have in common.
+    fn note(&self, mut note: Note, header: &StoredHeader) -> Note {
+        note.at = self.at;
+        note.worker_index = self.index;
+        note.worker_exit = Some(self.exit.clone());
+        note.worker_memory = Some(header.memory.resident).filter(|bytes| *bytes > 0);
+        note
     }
-    Some(note)
+}
+
+/// How and when the worker died. Takes a crash or a panic that it survived out of the header.
+fn ending(header: &mut StoredHeader, death: &Death) -> (String, SystemTime) {
+    // A handler of the application's may recover from a fault, or take long to report it.
+    let was_fatal = |crash: &Crash| {
+        let recent = header.last_seen < crash.at.saturating_add(2 * HEARTBEAT);
+        match &death.exit {
+            Some((exit, _)) => *exit == signal_name(crash.signal) || (recent && exit != "exit status 0"),
+            None => recent,
+        }
+    };
+    header.crash = header.crash.take().filter(was_fatal);
+    let (exit, at) = match (&death.exit, &header.crash) {
+        (Some(exit), _) => exit.clone(),
+        (None, Some(crash)) => (signal_name(crash.signal), header.wall_time(crash.at)),
+        (None, None) => {
+            let latest = header.wall_time(header.last_seen.saturating_add(HEARTBEAT));
+            ("killed".to_owned(), latest.min(SystemTime::now()))
+        }
+    };
+    if exit != "SIGABRT" {
+        header.panic = None;
+    }
+    let MemoryUse { cgroup, oom_kills, near_limit, .. } = header.memory;
+    let exit = match (exit.as_str(), death.oom_kills) {
+        ("SIGKILL" | "killed", Some((same, now))) if same == cgroup && now > oom_kills => "SIGKILL, OOM".to_owned(),
+        // A container that restarts has a new cgroup, which does not remember the kill.
+        ("killed", _) if near_limit => "killed near the memory limit".to_owned(),
+        _ => exit,
+    };
+    (exit, at)
+}
+
+/// Gives the note the panic that the worker aborted over, if that happened at `since` or later.
+fn add_panic(note: &mut Note, header: &StoredHeader, since: Nanos) {
+    if let Some((_, text)) = header.panic.as_ref().filter(|(at, _)| *at >= since) {
+        note.panic = Some(text.clone());
+        note.stacks.extend(panic_location(text).map(|frame| vec![frame]));
+    }
 }
 
 /// The place in a panic's text, which ends in `(at file:line:column)`.
 fn panic_location(text: &str) -> Option<Frame> {
     let (_, place) = text.rsplit_once(" (at ")?;
     let (file, line) = place.rsplit_once(':')?.0.rsplit_once(':')?;
-    Some(Frame {
-        function: String::new(),
-        file: Some(file.to_owned()),
-        line: line.parse().ok(),
-        application: true,
-    })
+    Some(Frame { file: Some(file.to_owned()), line: line.parse().ok(), application: true, ..Frame::default() })
 }

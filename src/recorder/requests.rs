@@ -1,18 +1,18 @@
-//! A request's card: what a note needs to name it, in a fixed size and written without allocating.
+//! A request's record: what a note needs to name it, in a fixed size and written without allocating.
 
 use std::sync::atomic::AtomicU64;
 
-use super::{Holds, PAGE_WORDS, WORD};
+use super::{Holds, PAGE_WORDS, WORD, read_block, stacks::StackRecord};
 use crate::{
     note::{Cause, METHODS, RequestInfo, TraceIds},
     request::head::Head,
-    sys::{memory, memory::FixedBlock},
+    sys::{memory, memory::Block},
     util::clock::Nanos,
 };
 
-/// A word that says which thread runs the request, then the block.
-pub(super) const CARD_WORDS: usize = 32;
-const BODY: usize = (CARD_WORDS - 2) * WORD;
+/// A word whose low half is the id of the thread that runs the request, then the block.
+pub(super) const REQUEST_WORDS: usize = 32;
+const BODY: usize = (REQUEST_WORDS - 2) * WORD;
 
 // The body: the start time, the ids, and the request id, the path and the route end to end.
 const IDS: usize = 8;
@@ -21,11 +21,21 @@ const ROOM: usize = BODY - TEXT;
 const LONGEST_ID: usize = 64;
 const LONGEST_ROUTE: usize = 96;
 
-/// What a request can have been answered for. A card has its place here, or 0 while it has no answer.
-const ANSWERS: [Cause; 6] =
-    [Cause::WorkerDied, Cause::Timeout, Cause::Expired, Cause::Panic, Cause::Shutdown, Cause::Cancelled];
+/// A record has the place here of the cause that its request ended for, or 0 while it has not ended.
+const CAUSES: [Cause; 9] = [
+    Cause::WorkerDied,
+    Cause::Timeout,
+    Cause::Expired,
+    Cause::Panic,
+    Cause::Shutdown,
+    Cause::Cancelled,
+    Cause::Stalled,
+    Cause::BodyError,
+    Cause::Refused,
+];
 
-// The head, by byte: flags, the method, the lengths of the three texts, and the answer.
+// The head, by byte: flags, the method, the lengths of the three texts, the cause, and in two bytes
+// the number of the stack record.
 const IN_USE: u8 = 1;
 const GRPC: u8 = 2;
 /// The ids are those of a server span.
@@ -35,33 +45,41 @@ const QUOTED: u8 = 8;
 const JOB: u8 = 16;
 
 #[derive(Debug)]
-pub(crate) struct RequestRecord(FixedBlock<{ CARD_WORDS - 1 }>);
+pub(crate) struct RequestRecord {
+    block: Block,
+    stack: Option<StackRecord>,
+}
 
-/// A page of new cards, each with its word for the running thread; shared while the recorder has room.
+/// A page of new records, each with its word for the running thread; shared while the recorder has room.
 pub(crate) fn new_page() -> impl Iterator<Item = (&'static AtomicU64, RequestRecord)> {
-    let page = super::page(Holds::Cards).unwrap_or_else(|| vec![0; PAGE_WORDS - 1].leak());
-    // From the end, which puts cards on cache lines of their own.
-    let (_, cards) = page.as_rchunks_mut::<CARD_WORDS>();
-    cards
-        .iter_mut()
-        .rev()
-        .map(|[running, rest @ ..]| (memory::share(running), RequestRecord(FixedBlock::over(rest))))
+    let page = super::page(Holds::Requests).unwrap_or_else(|| vec![0; PAGE_WORDS - 1].leak());
+    // From the end, which puts records on cache lines of their own.
+    let (_, records) = page.as_rchunks_mut::<REQUEST_WORDS>();
+    records.iter_mut().rev().map(|[running, rest @ ..]| {
+        (memory::share(running), RequestRecord { block: Block::over(rest), stack: None })
+    })
 }
 
 /// Copies as much of `text` as fits, and returns how much that was.
-#[inline(always)]
 fn put(text: &[u8], room: &mut [u8]) -> usize {
     let len = text.len().min(room.len());
-    if len > 0 {
-        room[..len].copy_from_slice(&text[..len]);
-    }
+    room[..len].copy_from_slice(&text[..len]);
     len
 }
 
+/// Writes the three texts, of which the path gives way to the others, and returns their lengths.
+#[inline]
+fn put_texts(id: &[u8], path: &[u8], route: &[u8], room: &mut [u8]) -> [u8; 3] {
+    let route = &route[..route.len().min(LONGEST_ROUTE)];
+    let id = put(id, &mut room[..LONGEST_ID]);
+    let path = put(path, &mut room[id..ROOM - route.len()]);
+    [id as u8, path as u8, put(route, &mut room[id + path..]) as u8]
+}
+
 impl RequestRecord {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn write(&mut self, started: Nanos, head: &Head<'_>, ids: Option<&TraceIds>) {
-        let body = self.0.body_mut();
+        let body = self.block.body_mut();
         body[..IDS].copy_from_slice(&started.to_le_bytes());
         let mut flags = IN_USE | if head.known.grpc { GRPC } else { 0 } | if head.is_job() { JOB } else { 0 };
         if let Some(ids) = ids.filter(|ids| ids.trace != 0) {
@@ -75,44 +93,75 @@ impl RequestRecord {
             body[IDS..TEXT].copy_from_slice(digits);
             flags |= QUOTED;
         }
-        let (text, route) = (&mut body[TEXT..], head.route.len().min(LONGEST_ROUTE));
-        let id = put(head.request_id(), &mut text[..LONGEST_ID]);
-        let path = put(head.uri.path().as_bytes(), &mut text[id..ROOM - route]);
-        put(&head.route.as_bytes()[..route], &mut text[id + path..]);
-        self.publish([flags, head.method_index() as u8, id as u8, path as u8, route as u8, 0, 0, 0]);
+        let [id, path, route] =
+            put_texts(head.request_id(), head.uri.path().as_bytes(), head.route.as_bytes(), &mut body[TEXT..]);
+        self.publish([flags, head.method_index() as u8, id, path, route, 0, 0, 0]);
     }
 
-    /// Adds the route to a card that has none, over the end of the path if need be.
+    /// Adds the route to a record that has none, over the end of the path if need be.
     pub(crate) fn add_route(&mut self, route: &str) -> bool {
-        let [flags, method, id, path, 0, ..] = self.head() else { return false };
-        let route = &route.as_bytes()[..route.len().min(LONGEST_ROUTE)];
-        let path = usize::from(path).min(ROOM - usize::from(id) - route.len());
-        put(route, &mut self.0.body_mut()[TEXT + usize::from(id) + path..]);
-        self.publish([flags, method, id, path as u8, route.len() as u8, 0, 0, 0]);
-        true
+        let had_none = self.head()[4] == 0;
+        if had_none {
+            self.replace_texts(None, Some(route.as_bytes()));
+        }
+        had_none
+    }
+
+    /// For an id that middleware inside the layer has generated.
+    #[allow(dead_code)]
+    pub(crate) fn set_request_id(&mut self, id: &[u8]) {
+        self.replace_texts(Some(id), None);
+    }
+
+    fn replace_texts(&mut self, new_id: Option<&[u8]>, new_route: Option<&[u8]>) {
+        let (mut head, mut old) = (self.head(), [0; ROOM]);
+        old.copy_from_slice(&self.block.body()[TEXT..]);
+        let (id, rest) = old.split_at(head[2].into());
+        let (path, rest) = rest.split_at(head[3].into());
+        let route = &rest[..head[4].into()];
+        // A death in between leaves a request without texts, and never one with the wrong ones.
+        head[2..5].fill(0);
+        self.publish(head);
+        let room = &mut self.block.body_mut()[TEXT..];
+        head[2..5].copy_from_slice(&put_texts(new_id.unwrap_or(id), path, new_route.unwrap_or(route), room));
+        self.publish(head);
     }
 
     /// Says why the request ended, in case the worker dies before the note is out.
     pub(crate) fn set_cause(&mut self, cause: Cause) {
         let mut head = self.head();
-        head[5] = ANSWERS.iter().position(|answer| *answer == cause).unwrap_or(0) as u8;
+        head[5] = CAUSES.iter().position(|known| *known == cause).unwrap_or(0) as u8;
         self.publish(head);
     }
 
-    /// Takes the request from the supervisor's sight. This process can still read it.
+    /// Keeps the request's last known stack, innermost frame first, if the recorder has room.
+    #[allow(dead_code)]
+    pub(crate) fn set_stack(&mut self, addresses: &[usize]) {
+        let Some(mut stack) = self.stack.take().or_else(StackRecord::take) else { return };
+        stack.write(addresses);
+        let mut head = self.head();
+        head[6..].copy_from_slice(&stack.number().to_le_bytes());
+        self.publish(head);
+        self.stack = Some(stack);
+    }
+
+    /// Hides the request from whoever recovers. This process can still read it.
     #[inline]
     pub(crate) fn clear(&mut self) {
-        self.0.publish(self.0.head() & !u64::from(IN_USE));
+        self.block.publish(self.block.head() & !u64::from(IN_USE));
+        if let Some(stack) = self.stack.take() {
+            stack.release();
+        }
     }
 
     #[inline]
     fn head(&self) -> [u8; 8] {
-        self.0.head().to_le_bytes()
+        self.block.head().to_le_bytes()
     }
 
     #[inline]
     fn publish(&mut self, head: [u8; 8]) {
-        self.0.publish(u64::from_le_bytes(head));
+        self.block.publish(u64::from_le_bytes(head));
     }
 
     #[cfg(feature = "otel")]
@@ -126,16 +175,42 @@ impl RequestRecord {
     }
 
     pub(crate) fn request(&self) -> Option<RequestInfo> {
-        read(self.0.head() | u64::from(IN_USE), self.0.body()).map(|(_, _, request)| request)
+        read_info(self.head(), self.block.body())
     }
 }
 
-/// The start time, the cause of its note and the request, from a head and a body that may be any bytes.
-pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, Cause, RequestInfo)> {
-    let [flags, method, id, path, route, answer, 0, 0] = head.to_le_bytes() else { return None };
-    (flags & IN_USE != 0).then_some(())?;
-    let (started, rest) = body.split_first_chunk::<IDS>()?;
-    let (ids, mut rest) = rest.split_first_chunk::<32>()?;
+/// A request that was in flight when its worker died.
+#[derive(Debug)]
+pub(super) struct StoredRequest {
+    pub(super) info: RequestInfo,
+    pub(super) started: Nanos,
+    pub(super) cause: Cause,
+    /// The thread that ran it, or zero.
+    pub(super) thread: u32,
+    /// Its place among the stack records, from 0.
+    pub(super) stack: Option<usize>,
+}
+
+/// `None` if the record, which may be any bytes, holds no request.
+pub(super) fn read(record: &[u8]) -> Option<StoredRequest> {
+    let (running, block) = read_block(record);
+    let (head, body) = read_block(block);
+    let head @ [flags, _, _, _, _, cause, stack @ ..] = head.to_le_bytes();
+    if flags & IN_USE == 0 {
+        return None;
+    }
+    Some(StoredRequest {
+        info: read_info(head, body)?,
+        started: Nanos::from_le_bytes(*body.first_chunk()?),
+        // A cause that only a later release knows must not cost the request its note.
+        cause: CAUSES.get(usize::from(cause)).copied().unwrap_or(Cause::WorkerDied),
+        thread: running as u32,
+        stack: usize::from(u16::from_le_bytes(stack)).checked_sub(1),
+    })
+}
+
+fn read_info([flags, method, id, path, route, ..]: [u8; 8], body: &[u8]) -> Option<RequestInfo> {
+    let (ids, mut rest) = body.get(IDS..)?.split_first_chunk::<32>()?;
     let mut text =
         |len: u8| rest.split_off(..usize::from(len)).map(|text| String::from_utf8_lossy(text).into_owned());
     let (id, path, route) = (text(id)?, text(path)?, text(route)?);
@@ -154,7 +229,7 @@ pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, Cause, RequestInfo)
             parent: 0,
         })
     };
-    let request = RequestInfo {
+    Some(RequestInfo {
         method: METHODS.get(usize::from(method))?,
         route: Some(route).filter(|route| !route.is_empty()),
         path,
@@ -162,6 +237,5 @@ pub(super) fn read(head: u64, body: &[u8]) -> Option<(Nanos, Cause, RequestInfo)
         grpc: flags & GRPC != 0,
         job: flags & JOB != 0,
         ids: ids.filter(|ids| ids.trace != 0),
-    };
-    Some((Nanos::from_le_bytes(*started), *ANSWERS.get(usize::from(answer))?, request))
+    })
 }

@@ -5,13 +5,13 @@ use std::time::{Duration, SystemTime};
 use proptest::prelude::*;
 
 use super::{
-    Holds, MAGIC, PAGE_WORDS, PANIC_WORDS, WORD,
+    Holds, PAGE, WORD,
+    header::{MAGIC, PANIC, RESOURCE},
     recovery::{self, Death, Recovered},
-    requests::CARD_WORDS,
+    requests::REQUEST_WORDS,
     spans::{self, CELL_WORDS},
 };
 
-const PAGE: usize = PAGE_WORDS * WORD;
 const SECOND: u64 = 1_000_000_000;
 pub(crate) const TRACE: u128 = 0xabc;
 
@@ -34,7 +34,8 @@ impl Image {
     pub(crate) fn new() -> Self {
         let mut image = Self { bytes: vec![0; 4 * PAGE], written: Vec::new(), cards: 0, cells: 0 };
         image.block(0, MAGIC, &(1000 * SECOND).to_ne_bytes());
-        for holds in [Holds::Cards, Holds::Cells, Holds::Spans] {
+        image.block(4 * WORD, 3, &[]);
+        for holds in [Holds::Requests, Holds::Cells, Holds::Spans] {
             image.block(holds as usize * PAGE, holds as u64, &[]);
         }
         image
@@ -48,14 +49,14 @@ impl Image {
 
     pub(crate) fn panic(&mut self, second: u64, text: &str) {
         self.block(
-            2 * WORD,
+            PANIC.start * WORD,
             8 + text.len() as u64,
             &[&(second * SECOND).to_ne_bytes(), text.as_bytes()].concat(),
         );
     }
 
     pub(crate) fn resource(&mut self, resource: &[u8]) {
-        self.block((2 + PANIC_WORDS) * WORD, resource.len() as u64, resource);
+        self.block(RESOURCE * WORD, resource.len() as u64, resource);
     }
 
     /// A traced request that began at that second of the worker's clock.
@@ -64,7 +65,7 @@ impl Image {
         let head = u64::from_le_bytes([1 | 4, 0, 0, path.len() as u8, 0, 0, 0, 0]).to_ne_bytes();
         let ids = [&TRACE.to_le_bytes()[..], &span.to_le_bytes(), &[0; 8]].concat();
         let card = [&head[..], &(second * SECOND).to_le_bytes(), &ids, path.as_bytes()].concat();
-        self.block(2 * PAGE - self.cards * CARD_WORDS * WORD, running.into(), &card);
+        self.block(2 * PAGE - self.cards * REQUEST_WORDS * WORD, running.into(), &card);
     }
 
     pub(crate) fn open(&mut self, record: &[u8]) {
@@ -100,7 +101,7 @@ impl Image {
 /// As after a death at second 10 of the worker's clock.
 pub(crate) fn read(bytes: &[u8], exit: &str) -> Result<Recovered, String> {
     let at = SystemTime::UNIX_EPOCH + Duration::from_secs(1010);
-    recovery::read(bytes, &Death { index: 3, exit: exit.to_owned(), at })
+    recovery::read(bytes, &Death { exit: Some((exit.to_owned(), at)), ..Death::default() })
 }
 
 #[test]
@@ -120,7 +121,7 @@ fn each_card_becomes_a_note_and_the_running_ones_come_first() {
 fn request_that_was_answered_before_the_death_keeps_its_cause() {
     let mut image = Image::new();
     image.card("/late", 1, 2, false);
-    image.bytes[2 * PAGE - CARD_WORDS * WORD + WORD + 5] = 1;
+    image.bytes[2 * PAGE - REQUEST_WORDS * WORD + WORD + 5] = 1;
 
     let note = read(&image.bytes, "SIGKILL").unwrap().notes.remove(0);
     assert_eq!((note.cause, note.worker_exit.as_deref()), (crate::Cause::Timeout, Some("SIGKILL")));

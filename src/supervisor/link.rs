@@ -74,7 +74,7 @@ impl Link {
             theirs == ours
         });
         let records = memory
-            .map(|memory| sys::memory::map(memory.into()).map(recorder::install))
+            .map(|memory| recorder::install(memory.into(), first.index))
             .transpose()?
             .is_some();
         Ok((Self { socket, first, records }, listener))

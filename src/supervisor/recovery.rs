@@ -38,8 +38,9 @@ fn cause(child: &Child) -> (&'static str, String, bool) {
 pub(super) fn settle(child: &Child, sink: Option<&dyn Sink>) -> (String, Vec<Note>) {
     let (label, why, planned) = cause(child);
     let Some((status, at)) = child.exit else { return (why, Vec::new()) };
-    let death = Death { index: child.index, exit: child::describe(status), at };
-    let record = format!("{} is gone ({}): {why}", child.name(), death.exit);
+    let exit = child::describe(status);
+    let death = Death { exit: Some((exit.clone(), at)), ..Death::default() };
+    let record = format!("{} is gone ({}): {why}", child.name(), exit);
     if planned {
         log::info(record)
     } else {
@@ -63,6 +64,6 @@ pub(super) fn settle(child: &Child, sink: Option<&dyn Sink>) -> (String, Vec<Not
     caps.log_left_out();
     notes.shrink_to_fit();
     sys::process::trim_heap();
-    let why = if child.report.boot_error.is_some() { why } else { format!("{why} ({})", death.exit) };
+    let why = if child.report.boot_error.is_some() { why } else { format!("{why} ({})", exit) };
     (why, notes)
 }

@@ -1,6 +1,8 @@
 //! The program and the libraries that a process has loaded.
 
-use std::{ops::Range, path::Path};
+use std::{fs::File, io, ops::Range, path::Path, time::UNIX_EPOCH};
+
+use object::Object;
 
 use findshlibs::{IterationControl, Segment, SharedLibrary, TargetSharedLibrary};
 
@@ -24,6 +26,20 @@ pub(crate) fn loaded() -> Vec<Image> {
     let mut images = Vec::new();
     TargetSharedLibrary::each(|library| images.push(describe(library)));
     images
+}
+
+/// What tells a program's file from every other build: its build id, or else its size and time.
+pub(crate) fn identity(program: &Path) -> io::Result<String> {
+    let file = File::open(program)?;
+    let metadata = file.metadata()?;
+    let cache = object::ReadCache::new(file);
+    Ok(match object::File::parse(&cache).and_then(|file| file.build_id()) {
+        Ok(Some(id)) => id.iter().map(|byte| format!("{byte:02x}")).collect(),
+        _ => {
+            let modified = metadata.modified()?.duration_since(UNIX_EPOCH).unwrap_or_default();
+            format!("{}-{}", metadata.len(), modified.as_nanos())
+        }
+    })
 }
 
 /// Runs `work` under the loader's lock, so that no library is unloaded meanwhile.

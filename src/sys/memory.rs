@@ -1,9 +1,11 @@
 //! Memory that another process can read after this one has died in the middle of a write.
 
 use std::{
+    fs::File,
+    io,
     ptr::{self, NonNull},
     slice,
-    sync::atomic::{AtomicU64, Ordering},
+    sync::atomic::{self, AtomicU64, Ordering},
 };
 
 const WORD: usize = size_of::<u64>();
@@ -33,7 +35,6 @@ impl Block {
     }
 
     /// A block over memory that is never freed.
-    #[cfg(any(feature = "otel", feature = "supervisor"))]
     pub(crate) fn over(words: &'static mut [u64]) -> Self {
         assert!(!words.is_empty(), "a block needs room for its head");
         Self { words: words.len(), start: NonNull::from(words).cast(), on_heap: false }
@@ -45,11 +46,19 @@ impl Block {
     }
 
     #[inline]
+    pub(crate) fn head(&self) -> u64 {
+        // SAFETY: the first word is ours and initialised, and `&self` excludes writers.
+        unsafe { self.start.read() }
+    }
+
+    #[inline]
     pub(crate) fn publish(&mut self, head: u64) {
         // SAFETY: the first word is ours, aligned, and `&mut self` excludes any other access.
         let word = unsafe { AtomicU64::from_ptr(self.start.as_ptr()) };
-        // Release: the writes to the body may not move below this store.
+        // Release: earlier writes to the body may not move below this store.
         word.store(head, Ordering::Release);
+        // Nor may later ones move above it. A process dies between instructions, so only the compiler matters.
+        atomic::compiler_fence(Ordering::SeqCst);
     }
 
     #[inline]
@@ -75,42 +84,6 @@ impl Drop for Block {
     }
 }
 
-/// A [`Block`] of `WORDS` words, the head included, that is never freed. It takes one pointer.
-#[derive(Debug)]
-pub(crate) struct FixedBlock<const WORDS: usize>(NonNull<u64>);
-
-// SAFETY: as for `Block`.
-unsafe impl<const WORDS: usize> Send for FixedBlock<WORDS> {}
-
-impl<const WORDS: usize> FixedBlock<WORDS> {
-    pub(crate) fn over(words: &'static mut [u64; WORDS]) -> Self {
-        const { assert!(WORDS > 0, "a block needs room for its head") };
-        Self(NonNull::from(words).cast())
-    }
-
-    #[inline]
-    pub(crate) fn head(&self) -> u64 {
-        // SAFETY: the first word is ours and initialised, and `&self` excludes writers.
-        unsafe { self.0.read() }
-    }
-
-    #[inline]
-    pub(crate) fn publish(&mut self, head: u64) {
-        Block { start: self.0, words: WORDS, on_heap: false }.publish(head);
-    }
-
-    pub(crate) fn body(&self) -> &[u8] {
-        // SAFETY: as in `Block::body`.
-        unsafe { slice::from_raw_parts(self.0.add(1).cast().as_ptr(), (WORDS - 1) * WORD) }
-    }
-
-    #[inline]
-    pub(crate) fn body_mut(&mut self) -> &mut [u8] {
-        // SAFETY: as in `Block::body_mut`.
-        unsafe { slice::from_raw_parts_mut(self.0.add(1).cast().as_ptr(), (WORDS - 1) * WORD) }
-    }
-}
-
 /// Lets threads share a word that one of them owned.
 pub(crate) fn share(word: &'static mut u64) -> &'static AtomicU64 {
     let word = ptr::from_mut(word);
@@ -119,26 +92,46 @@ pub(crate) fn share(word: &'static mut u64) -> &'static AtomicU64 {
     unsafe { AtomicU64::from_ptr(word) }
 }
 
-/// Makes zeroed memory that has no name in the file system and can be handed to another process.
-#[cfg(all(feature = "supervisor", target_os = "linux"))]
-pub(crate) fn create(bytes: u64) -> std::io::Result<std::fs::File> {
-    let file = std::fs::File::from(rustix::fs::memfd_create("lastwords", rustix::fs::MemfdFlags::CLOEXEC)?);
-    file.set_len(bytes)?;
-    Ok(file)
-}
-
-#[cfg(all(feature = "supervisor", not(target_os = "linux")))]
-pub(crate) fn create(_bytes: u64) -> std::io::Result<std::fs::File> {
-    Err(std::io::Error::new(std::io::ErrorKind::Unsupported, "the recorder needs Linux"))
-}
-
-/// Maps memory from [`create`] for the rest of the process's life.
+/// An empty file that has no name in the file system, and can be handed to another process.
 #[cfg(feature = "supervisor")]
-pub(crate) fn map(file: std::fs::File) -> std::io::Result<&'static mut [u64]> {
-    // SAFETY: the file has no name. Its only other holder is the supervisor, which neither writes
-    // nor resizes it, and reads it only once this process is gone.
-    let mapping = unsafe { memmap2::MmapMut::map_mut(&file)? };
-    let bytes = &mut Box::leak(Box::new(mapping))[..];
-    // SAFETY: every bit pattern is a `u64`. A mapping starts on a page, so nothing is cut from its front.
-    Ok(unsafe { bytes.align_to_mut() }.1)
+pub(crate) fn anonymous_file() -> io::Result<File> {
+    cfg_select! {
+        target_os = "linux" => { Ok(rustix::fs::memfd_create("lastwords", rustix::fs::MemfdFlags::CLOEXEC)?.into()) }
+        _ => { Err(io::Error::new(io::ErrorKind::Unsupported, "the recorder needs Linux")) }
+    }
+}
+
+/// Like [`File::set_len`], with an error where the kernel would end the process with SIGXFSZ.
+pub(crate) fn set_len(file: &File, bytes: u64) -> io::Result<()> {
+    #[cfg(unix)]
+    if let Some(limit) = rustix::process::getrlimit(rustix::process::Resource::Fsize).current
+        && limit < bytes
+    {
+        let text = format!("recorder_size is {bytes} bytes, and RLIMIT_FSIZE (ulimit -f) allows {limit}");
+        return Err(io::Error::new(io::ErrorKind::FileTooLarge, text));
+    }
+    file.set_len(bytes)
+}
+
+/// Gives a hole in `file` its space. Touching the mapping instead would raise SIGBUS if the disk were full.
+pub(crate) fn reserve(file: &File, offset: usize, bytes: usize) -> io::Result<()> {
+    cfg_select! {
+        unix => { std::os::unix::fs::FileExt::write_all_at(file, &vec![0; bytes], offset as u64) }
+        _ => { Err(io::ErrorKind::Unsupported.into()) }
+    }
+}
+
+/// Maps a recorder's file for the rest of the process's life.
+pub(crate) fn map(file: &File) -> io::Result<&'static mut [u64]> {
+    cfg_select! {
+        unix => {
+            // SAFETY: the file has no name, or is private to this user and locked. Nobody else writes or
+            // resizes it, and a reader in another process trusts nothing that it finds.
+            let mapping = unsafe { memmap2::MmapMut::map_mut(file)? };
+            let bytes = &mut Box::leak(Box::new(mapping))[..];
+            // SAFETY: every bit pattern is a `u64`. A mapping starts on a page, so nothing is cut from its front.
+            Ok(unsafe { bytes.align_to_mut() }.1)
+        }
+        _ => { Err(io::ErrorKind::Unsupported.into()) }
+    }
 }

@@ -5,7 +5,6 @@ pub(crate) mod held;
 pub(crate) mod images;
 pub(crate) mod memory;
 pub(crate) mod probe;
-#[cfg(feature = "serve")]
 pub(crate) mod process;
 pub(crate) mod snapshot;
 pub(crate) mod unwind;

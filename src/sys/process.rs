@@ -1,8 +1,19 @@
 //! Descriptors and names that come from, or go to, other processes.
 
+#[cfg(feature = "serve")]
 use std::{io, os::fd::BorrowedFd};
 
+/// `SIGKILL`, or `signal 40` for one that has no name.
+pub(crate) fn signal_name(signal: i32) -> String {
+    #[cfg(unix)]
+    if let Some(name) = signal_hook::low_level::signal_name(signal) {
+        return name.to_owned();
+    }
+    format!("signal {signal}")
+}
+
 /// Writes what the socket takes at once. Rust programs ignore SIGPIPE, and sockets here never block.
+#[cfg(feature = "serve")]
 pub(crate) fn write_now(socket: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usize> {
     Ok(rustix::io::write(socket, bytes)?)
 }
