@@ -33,6 +33,12 @@ pub enum Cause {
     Slow,
     /// The worker's runtime stopped running tasks. Such a note has no request.
     Stuck,
+    /// Its response body produced nothing for `stall_timeout`, or blocked its thread.
+    Stalled,
+    /// Its response body failed.
+    BodyError,
+    /// The worker had no thread to give it, and it never reached the handler.
+    Refused,
 }
 
 impl Cause {
@@ -48,14 +54,17 @@ impl Cause {
             Self::WorkerDied => "worker_died",
             Self::Slow => "slow",
             Self::Stuck => "stuck",
+            Self::Stalled => "stalled",
+            Self::BodyError => "body_error",
+            Self::Refused => "refused",
         }
     }
 
     pub(crate) fn grpc_status(self) -> u8 {
         match self {
             Self::Cancelled => 1,
-            Self::Panic => 13,
-            Self::Shutdown | Self::WorkerDied => 14,
+            Self::Panic | Self::BodyError => 13,
+            Self::Shutdown | Self::WorkerDied | Self::Refused => 14,
             _ => 4,
         }
     }
@@ -81,7 +90,7 @@ pub struct Frame {
 pub struct Note {
     /// Why the note was written.
     pub cause: Cause,
-    /// The request; `None` for [`Cause::Stuck`].
+    /// The request; `None` for [`Cause::Stuck`], and for a crash outside any request.
     pub request: Option<RequestInfo>,
     /// When the request ended, or was found slow.
     pub at: SystemTime,
@@ -113,6 +122,8 @@ pub struct Note {
     pub worker_index: usize,
     /// How the worker died: a signal's name, or an exit status.
     pub worker_exit: Option<String>,
+    /// The resident bytes of the worker that died, when it was last seen.
+    pub worker_memory: Option<u64>,
 }
 
 impl Note {
@@ -135,6 +146,7 @@ impl Note {
             spans_left_out: 0,
             worker_index: 0,
             worker_exit: None,
+            worker_memory: None,
         }
     }
 

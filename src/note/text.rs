@@ -24,12 +24,18 @@ impl Note {
             Cause::Panic => format!("panicked after {elapsed:.3} s"),
             Cause::Shutdown => format!("was cut by the drain after {elapsed:.3} s"),
             Cause::Cancelled => format!("lost its client after {elapsed:.3} s"),
+            Cause::WorkerDied if self.request.is_none() => {
+                format!("crashed outside any request ({})", self.worker_exit.as_deref().unwrap_or_default())
+            }
             Cause::WorkerDied => {
                 let exit = self.worker_exit.as_deref().unwrap_or_default();
                 format!("lost its worker ({exit}) after {elapsed:.3} s")
             }
             Cause::Slow => format!("is still running after {elapsed:.3} s"),
             Cause::Stuck => format!("has run no task for {elapsed:.3} s"),
+            Cause::Stalled => format!("stalled in its response body after {elapsed:.3} s"),
+            Cause::BodyError => format!("failed in its response body after {elapsed:.3} s"),
+            Cause::Refused => "was refused, because too many threads are blocked".to_owned(),
         };
         match (self.blocked, self.cause) {
             (true, Cause::WorkerDied) => text.push_str(", while running on a thread"),
@@ -59,6 +65,7 @@ impl Note {
     pub(crate) fn headline(&self) -> String {
         let subject = match &self.request {
             Some(request) => format!("{} {}", request.method, request.path),
+            None if self.cause == Cause::WorkerDied => "the worker".to_owned(),
             None => "the runtime".to_owned(),
         };
         let mut text = format!("{}: {} {}", self.cause.as_str(), escaped(&subject), escaped(&self.summary()));
@@ -69,6 +76,9 @@ impl Note {
             request.id.iter().for_each(|id| field("request_id", &format_args!("{id:?}")));
         }
         field("worker", &self.worker_index);
+        if let Some(bytes) = self.worker_memory {
+            field("memory", &format_args!("{}MB", bytes / 1_000_000));
+        }
         match (self.cause, self.counted) {
             // The count died with the worker.
             _ if self.worker_exit.is_some() => {}
