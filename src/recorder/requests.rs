@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 
-use super::{Holds, PAGE_WORDS, WORD, read_block, stacks::StackRecord};
+use super::{Holds, PAGE_WORDS, WORD, read_block, stacks};
 use crate::{
     note::{Cause, METHODS, RequestInfo, TraceIds},
     request::head::Head,
@@ -45,10 +45,7 @@ const QUOTED: u8 = 8;
 const JOB: u8 = 16;
 
 #[derive(Debug)]
-pub(crate) struct RequestRecord {
-    block: Block,
-    stack: Option<StackRecord>,
-}
+pub(crate) struct RequestRecord(Block);
 
 /// A page of new records, each with its word for the running thread; shared while the recorder has room.
 pub(crate) fn new_page() -> impl Iterator<Item = (&'static AtomicU64, RequestRecord)> {
@@ -56,7 +53,7 @@ pub(crate) fn new_page() -> impl Iterator<Item = (&'static AtomicU64, RequestRec
     // From the end, which puts records on cache lines of their own.
     let (_, records) = page.as_rchunks_mut::<REQUEST_WORDS>();
     records.iter_mut().rev().map(|[running, rest @ ..]| {
-        (memory::share(running), RequestRecord { block: Block::over(rest), stack: None })
+        (memory::share(running), RequestRecord(Block::over(rest)))
     })
 }
 
@@ -79,7 +76,7 @@ fn put_texts(id: &[u8], path: &[u8], route: &[u8], room: &mut [u8]) -> [u8; 3] {
 impl RequestRecord {
     #[inline]
     pub(crate) fn write(&mut self, started: Nanos, head: &Head<'_>, ids: Option<&TraceIds>) {
-        let body = self.block.body_mut();
+        let body = self.0.body_mut();
         body[..IDS].copy_from_slice(&started.to_le_bytes());
         let mut flags = IN_USE | if head.known.grpc { GRPC } else { 0 } | if head.is_job() { JOB } else { 0 };
         if let Some(ids) = ids.filter(|ids| ids.trace != 0) {
@@ -115,14 +112,14 @@ impl RequestRecord {
 
     fn replace_texts(&mut self, new_id: Option<&[u8]>, new_route: Option<&[u8]>) {
         let (mut head, mut old) = (self.head(), [0; ROOM]);
-        old.copy_from_slice(&self.block.body()[TEXT..]);
+        old.copy_from_slice(&self.0.body()[TEXT..]);
         let (id, rest) = old.split_at(head[2].into());
         let (path, rest) = rest.split_at(head[3].into());
         let route = &rest[..head[4].into()];
         // A death in between leaves a request without texts, and never one with the wrong ones.
         head[2..5].fill(0);
         self.publish(head);
-        let room = &mut self.block.body_mut()[TEXT..];
+        let room = &mut self.0.body_mut()[TEXT..];
         head[2..5].copy_from_slice(&put_texts(new_id.unwrap_or(id), path, new_route.unwrap_or(route), room));
         self.publish(head);
     }
@@ -137,31 +134,30 @@ impl RequestRecord {
     /// Keeps the request's last known stack, innermost frame first, if the recorder has room.
     #[allow(dead_code)]
     pub(crate) fn set_stack(&mut self, addresses: &[usize]) {
-        let Some(mut stack) = self.stack.take().or_else(StackRecord::take) else { return };
-        stack.write(addresses);
         let mut head = self.head();
-        head[6..].copy_from_slice(&stack.number().to_le_bytes());
+        let number = stacks::write(u16::from_le_bytes([head[6], head[7]]), addresses);
+        head[6..].copy_from_slice(&number.to_le_bytes());
         self.publish(head);
-        self.stack = Some(stack);
     }
 
     /// Hides the request from whoever recovers. This process can still read it.
     #[inline]
     pub(crate) fn clear(&mut self) {
-        self.block.publish(self.block.head() & !u64::from(IN_USE));
-        if let Some(stack) = self.stack.take() {
-            stack.release();
+        let [flags, method, id, path, route, cause, stack @ ..] = self.head();
+        self.publish([flags & !IN_USE, method, id, path, route, cause, 0, 0]);
+        if stack != [0, 0] {
+            stacks::release(u16::from_le_bytes(stack));
         }
     }
 
     #[inline]
     fn head(&self) -> [u8; 8] {
-        self.block.head().to_le_bytes()
+        self.0.head().to_le_bytes()
     }
 
     #[inline]
     fn publish(&mut self, head: [u8; 8]) {
-        self.block.publish(u64::from_le_bytes(head));
+        self.0.publish(u64::from_le_bytes(head));
     }
 
     #[cfg(feature = "otel")]
@@ -175,7 +171,7 @@ impl RequestRecord {
     }
 
     pub(crate) fn request(&self) -> Option<RequestInfo> {
-        read_info(self.head(), self.block.body())
+        read_info(self.head(), self.0.body())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::{ops::Range, sync::LazyLock};
 
-use super::{Holds, WORD, read_filled};
+use super::{Holds, PAGE_WORDS, WORD, read_filled};
 use crate::{
     sys::{images, memory::Block},
     util::sync::Mutex,
@@ -14,52 +14,45 @@ pub(super) const STACK_WORDS: usize = 32;
 static PROGRAM: LazyLock<Range<usize>> =
     LazyLock::new(|| images::loaded().into_iter().next().unwrap_or_default().code);
 
-struct Unused {
-    records: Vec<StackRecord>,
-    made: u16,
+struct Records {
+    /// A record's number is its place here, from 1.
+    all: Vec<Block>,
+    unused: Vec<u16>,
 }
 
-static UNUSED: Mutex<Unused> = Mutex::new(Unused { records: Vec::new(), made: 0 });
+static RECORDS: Mutex<Records> = Mutex::new(Records { all: Vec::new(), unused: Vec::new() });
 
-#[derive(Debug)]
-pub(super) struct StackRecord {
-    /// Its place among all stack records, from 1.
-    number: u16,
-    block: Block,
+/// Writes the innermost frames to the record of that `number`, or to a new one if it is zero. Returns
+/// the record's number, which is zero if there is no recorder or it is full.
+pub(super) fn write(number: u16, stack: &[usize]) -> u16 {
+    let mut records = RECORDS.lock();
+    let Some(number) = Some(number).filter(|number| *number != 0).or_else(|| records.take()) else { return 0 };
+    let block = &mut records.all[usize::from(number) - 1];
+    block.publish(0);
+    let own = stack.iter().filter(|address| PROGRAM.contains(address));
+    let mut len = 0;
+    for (room, address) in block.body_mut().as_chunks_mut().0.iter_mut().zip(own) {
+        *room = ((address - PROGRAM.start) as u32).to_le_bytes();
+        len += room.len();
+    }
+    block.publish(len as u64);
+    number
 }
 
-impl StackRecord {
-    /// `None` if there is no recorder, or it is full.
-    pub(super) fn take() -> Option<Self> {
-        let mut unused = UNUSED.lock();
-        if unused.records.is_empty() && unused.made < u16::MAX {
+#[cold]
+pub(super) fn release(number: u16) {
+    RECORDS.lock().unused.push(number);
+}
+
+impl Records {
+    fn take(&mut self) -> Option<u16> {
+        if self.unused.is_empty() && self.all.len() + PAGE_WORDS / STACK_WORDS <= u16::MAX.into() {
             for words in super::page(Holds::Stacks)?.rchunks_exact_mut(STACK_WORDS) {
-                let Some(number) = unused.made.checked_add(1) else { break };
-                unused.made = number;
-                unused.records.push(Self { number, block: Block::over(words) });
+                self.all.push(Block::over(words));
+                self.unused.push(self.all.len() as u16);
             }
         }
-        unused.records.pop()
-    }
-
-    pub(super) fn release(self) {
-        UNUSED.lock().records.push(self);
-    }
-
-    pub(super) fn number(&self) -> u16 {
-        self.number
-    }
-
-    /// Keeps as many of the innermost frames as fit.
-    pub(super) fn write(&mut self, stack: &[usize]) {
-        self.block.publish(0);
-        let own = stack.iter().filter(|address| PROGRAM.contains(address));
-        let mut len = 0;
-        for (room, address) in self.block.body_mut().as_chunks_mut().0.iter_mut().zip(own) {
-            *room = ((address - PROGRAM.start) as u32).to_le_bytes();
-            len += room.len();
-        }
-        self.block.publish(len as u64);
+        self.unused.pop()
     }
 }
 

@@ -17,7 +17,7 @@ const WORD: usize = size_of::<u64>();
 pub(crate) struct Block {
     start: NonNull<u64>,
     /// The head included, so at least 1.
-    words: usize,
+    words: u32,
     on_heap: bool,
 }
 
@@ -37,7 +37,8 @@ impl Block {
     /// A block over memory that is never freed.
     pub(crate) fn over(words: &'static mut [u64]) -> Self {
         assert!(!words.is_empty(), "a block needs room for its head");
-        Self { words: words.len(), start: NonNull::from(words).cast(), on_heap: false }
+        let len = words.len().try_into().expect("a block is smaller than 32 GB");
+        Self { words: len, start: NonNull::from(words).cast(), on_heap: false }
     }
 
     #[cfg(feature = "otel")]
@@ -64,13 +65,13 @@ impl Block {
     #[inline]
     pub(crate) fn body(&self) -> &[u8] {
         // SAFETY: the words after the head are ours and initialised, and `&self` excludes writers.
-        unsafe { slice::from_raw_parts(self.start.add(1).cast().as_ptr(), (self.words - 1) * WORD) }
+        unsafe { slice::from_raw_parts(self.start.add(1).cast().as_ptr(), (self.words as usize - 1) * WORD) }
     }
 
     #[inline]
     pub(crate) fn body_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `body`, and `&mut self` excludes readers.
-        unsafe { slice::from_raw_parts_mut(self.start.add(1).cast().as_ptr(), (self.words - 1) * WORD) }
+        unsafe { slice::from_raw_parts_mut(self.start.add(1).cast().as_ptr(), (self.words as usize - 1) * WORD) }
     }
 }
 
@@ -79,7 +80,7 @@ impl Drop for Block {
     fn drop(&mut self) {
         if self.on_heap {
             // SAFETY: `on_heap` leaked exactly this box, and nothing else refers to it.
-            drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.words)) });
+            drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.words as usize)) });
         }
     }
 }
