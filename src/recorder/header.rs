@@ -129,7 +129,8 @@ fn list_images() -> String {
     let mut text = String::new();
     for (place, mut image) in images::loaded().into_iter().enumerate() {
         if place == 0 && image.build_id.is_empty() {
-            image.build_id = crate::sys::running_image().and_then(|path| images::identity(&path)).unwrap_or_default();
+            image.build_id =
+                crate::sys::running_image().and_then(|path| images::identity(&path)).unwrap_or_default();
         }
         let _ = write!(text, "{:x}", image.bias);
         for range in [image.code, image.eh_frame_hdr, image.eh_frame] {
@@ -184,7 +185,10 @@ impl StoredHeader {
             MAGIC => {}
             0 => return Ok(Self::default()),
             magic if magic >> 8 == MAGIC >> 8 => {
-                return Err(format!("its layout has version {}, and this program reads {LAYOUT}", magic as u8));
+                return Err(format!(
+                    "its layout has version {}, and this program reads {LAYOUT}",
+                    magic as u8
+                ));
             }
             _ => return Err("it is damaged, or not a recorder".to_owned()),
         }
@@ -208,7 +212,10 @@ impl StoredHeader {
                 thread: thread as u32,
                 stack: stack.iter().map(|address| *address as usize).collect(),
             }),
-            images: String::from_utf8_lossy(block(IMAGES)).split_inclusive('\n').map_while(parse_image).collect(),
+            images: String::from_utf8_lossy(block(IMAGES))
+                .split_inclusive('\n')
+                .map_while(parse_image)
+                .collect(),
             resource: read_filled(&page[RESOURCE * WORD..]).to_vec(),
         })
     }

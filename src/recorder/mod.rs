@@ -17,8 +17,8 @@ pub(crate) mod tests;
 
 use std::{fs::File, io, slice::ChunksExactMut, sync::OnceLock};
 
-pub(crate) use self::header::{set_clock, set_panic};
 use self::header::Header;
+pub(crate) use self::header::{set_clock, set_panic};
 use crate::{
     sys::memory::{self, Block},
     util::{log, sync::Mutex},
@@ -88,7 +88,9 @@ fn page(holds: Holds) -> Option<&'static mut [u64]> {
     if let Err(error) = memory::reserve(&pages.file, pages.used * PAGE, PAGE) {
         pages.left = [0; 4];
         drop(pages);
-        log::warn(format!("the recorder cannot grow, so a death may leave some requests without notes: {error}"));
+        log::warn(format!(
+            "the recorder cannot grow, so a death may leave some requests without notes: {error}"
+        ));
         return None;
     }
     pages.used += 1;

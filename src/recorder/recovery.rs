@@ -80,10 +80,12 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, St
         match read_block(&page) {
             (0, _) => break,
             (holds, records) if holds == Holds::Requests as u64 => {
-                requests.extend(records.rchunks_exact(requests::REQUEST_WORDS * WORD).filter_map(requests::read));
+                requests
+                    .extend(records.rchunks_exact(requests::REQUEST_WORDS * WORD).filter_map(requests::read));
             }
             (holds, records) if holds == Holds::Stacks as u64 => {
-                samples.extend(stacks::read_page(records, header.images.first().map_or(0, |it| it.code.start)));
+                samples
+                    .extend(stacks::read_page(records, header.images.first().map_or(0, |it| it.code.start)));
             }
             #[cfg(feature = "otel")]
             (holds, records) if holds == Holds::Cells as u64 => {
@@ -165,7 +167,9 @@ fn ending(header: &mut StoredHeader, death: &Death) -> (String, SystemTime) {
     }
     let MemoryUse { cgroup, oom_kills, near_limit, .. } = header.memory;
     let exit = match (exit.as_str(), death.oom_kills) {
-        ("SIGKILL" | "killed", Some((same, now))) if same == cgroup && now > oom_kills => "SIGKILL, OOM".to_owned(),
+        ("SIGKILL" | "killed", Some((same, now))) if same == cgroup && now > oom_kills => {
+            "SIGKILL, OOM".to_owned()
+        }
         // A container that restarts has a new cgroup, which does not remember the kill.
         ("killed", _) if near_limit => "killed near the memory limit".to_owned(),
         _ => exit,
@@ -185,5 +189,10 @@ fn add_panic(note: &mut Note, header: &StoredHeader, since: Nanos) {
 fn panic_location(text: &str) -> Option<Frame> {
     let (_, place) = text.rsplit_once(" (at ")?;
     let (file, line) = place.rsplit_once(':')?.0.rsplit_once(':')?;
-    Some(Frame { file: Some(file.to_owned()), line: line.parse().ok(), application: true, ..Frame::default() })
+    Some(Frame {
+        file: Some(file.to_owned()),
+        line: line.parse().ok(),
+        application: true,
+        ..Frame::default()
+    })
 }

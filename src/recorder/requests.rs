@@ -52,9 +52,10 @@ pub(crate) fn new_page() -> impl Iterator<Item = (&'static AtomicU64, RequestRec
     let page = super::page(Holds::Requests).unwrap_or_else(|| vec![0; PAGE_WORDS - 1].leak());
     // From the end, which puts records on cache lines of their own.
     let (_, records) = page.as_rchunks_mut::<REQUEST_WORDS>();
-    records.iter_mut().rev().map(|[running, rest @ ..]| {
-        (memory::share(running), RequestRecord(Block::over(rest)))
-    })
+    records
+        .iter_mut()
+        .rev()
+        .map(|[running, rest @ ..]| (memory::share(running), RequestRecord(Block::over(rest))))
 }
 
 /// Copies as much of `text` as fits, and returns how much that was.
@@ -90,8 +91,12 @@ impl RequestRecord {
             body[IDS..TEXT].copy_from_slice(digits);
             flags |= QUOTED;
         }
-        let [id, path, route] =
-            put_texts(head.request_id(), head.uri.path().as_bytes(), head.route.as_bytes(), &mut body[TEXT..]);
+        let [id, path, route] = put_texts(
+            head.request_id(),
+            head.uri.path().as_bytes(),
+            head.route.as_bytes(),
+            &mut body[TEXT..],
+        );
         self.publish([flags, head.method_index() as u8, id, path, route, 0, 0, 0]);
     }
 

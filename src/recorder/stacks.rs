@@ -26,7 +26,9 @@ static RECORDS: Mutex<Records> = Mutex::new(Records { all: Vec::new(), unused: V
 /// the record's number, which is zero if there is no recorder or it is full.
 pub(super) fn write(number: u16, stack: &[usize]) -> u16 {
     let mut records = RECORDS.lock();
-    let Some(number) = Some(number).filter(|number| *number != 0).or_else(|| records.take()) else { return 0 };
+    let Some(number) = Some(number).filter(|number| *number != 0).or_else(|| records.take()) else {
+        return 0;
+    };
     let block = &mut records.all[usize::from(number) - 1];
     block.publish(0);
     let own = stack.iter().filter(|address| PROGRAM.contains(address));

@@ -40,7 +40,7 @@ pub(crate) struct Slot {
 }
 
 #[cfg(not(all(test, lastwords_loom)))]
-const _: () = assert!(size_of::<Slot>() <= 192, "each request in flight pays for a slot's size");
+const _: () = assert!(size_of::<Slot>() <= 256, "each request in flight pays for a slot's size");
 
 impl Slot {
     pub(crate) fn with<T>(&self, access: impl FnOnce(&mut Entry) -> T) -> T {

@@ -91,7 +91,10 @@ impl Child {
         news: mpsc::Sender<News>,
     ) -> io::Result<Self> {
         let memory = (recorder_size > 0)
-            .then(|| sys::memory::anonymous_file().and_then(|file| crate::recorder::prepare(&file, recorder_size).map(|()| file)))
+            .then(|| {
+                sys::memory::anonymous_file()
+                    .and_then(|file| crate::recorder::prepare(&file, recorder_size).map(|()| file))
+            })
             .transpose()
             .unwrap_or_else(|error| {
                 log::warn(format!(

@@ -73,10 +73,8 @@ impl Link {
             }
             theirs == ours
         });
-        let records = memory
-            .map(|memory| recorder::install(memory.into(), first.index))
-            .transpose()?
-            .is_some();
+        let records =
+            memory.map(|memory| recorder::install(memory.into(), first.index)).transpose()?.is_some();
         Ok((Self { socket, first, records }, listener))
     }
 

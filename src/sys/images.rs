@@ -2,9 +2,8 @@
 
 use std::{fs::File, io, ops::Range, path::Path, time::UNIX_EPOCH};
 
-use object::Object;
-
 use findshlibs::{IterationControl, Segment, SharedLibrary, TargetSharedLibrary};
+use object::Object;
 
 /// A loaded program or library. Its addresses are those of the process that loaded it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

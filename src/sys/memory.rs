@@ -71,7 +71,9 @@ impl Block {
     #[inline]
     pub(crate) fn body_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `body`, and `&mut self` excludes readers.
-        unsafe { slice::from_raw_parts_mut(self.start.add(1).cast().as_ptr(), (self.words as usize - 1) * WORD) }
+        unsafe {
+            slice::from_raw_parts_mut(self.start.add(1).cast().as_ptr(), (self.words as usize - 1) * WORD)
+        }
     }
 }
 
@@ -80,7 +82,9 @@ impl Drop for Block {
     fn drop(&mut self) {
         if self.on_heap {
             // SAFETY: `on_heap` leaked exactly this box, and nothing else refers to it.
-            drop(unsafe { Box::from_raw(ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.words as usize)) });
+            drop(unsafe {
+                Box::from_raw(ptr::slice_from_raw_parts_mut(self.start.as_ptr(), self.words as usize))
+            });
         }
     }
 }
