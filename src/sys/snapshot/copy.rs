@@ -12,6 +12,7 @@ const PAGE: usize = 4096;
 const RED_ZONE: u64 = 128;
 
 pub(super) struct StackCopy {
+    pub(super) process: u32,
     pub(super) registers: Registers,
     /// The address of the first byte.
     start: u64,
@@ -27,11 +28,12 @@ impl fmt::Debug for StackCopy {
 
 impl StackCopy {
     pub(super) fn new() -> Self {
-        Self { registers: Registers::default(), start: 0, len: 0, bytes: vec![0; SIZE].into() }
+        Self { process: 0, registers: Registers::default(), start: 0, len: 0, bytes: vec![0; SIZE].into() }
     }
 
     /// Copies the stack that `registers` point to. Safe in a signal handler.
     pub(super) fn fill(&mut self, process: u32, registers: Registers) {
+        self.process = process;
         self.registers = registers;
         self.start = registers.sp.saturating_sub(RED_ZONE) & !(PAGE as u64 - 1);
         self.len = 0;

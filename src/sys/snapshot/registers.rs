@@ -27,6 +27,9 @@ impl Registers {
     }
 }
 
+/// Whether a copy from outside unwinds with no search of the stack, which can be misled by old frames.
+pub(super) const EXACT_FROM_OUTSIDE: bool = cfg!(all(target_arch = "x86_64", target_env = "gnu"));
+
 const ADDRESS_BITS: u64 = (1 << 48) - 1;
 
 #[cfg(target_arch = "x86_64")]
@@ -42,6 +45,28 @@ impl Registers {
     /// The caller's, if the current function has not touched the stack. `top` is the word at `sp`.
     pub(super) fn of_leaf_caller(self, top: u64) -> Self {
         Self::after_return(top, self.sp.wrapping_add(8), self.fp)
+    }
+
+    /// Works a missing frame pointer out from the first bytes of the function's `code`, which say how
+    /// far the stack pointer is below it.
+    pub(super) fn with_frame_pointer(self, code: &[u8]) -> Option<Self> {
+        /// `push rbp` and `mov rbp, rsp`.
+        const ENTER: [u8; 4] = [0x55, 0x48, 0x89, 0xe5];
+
+        let entered =
+            code.array_windows().position(|bytes| *bytes == ENTER).filter(|_| self.fp == UNKNOWN)?;
+        let (mut code, mut fp) = (&code[entered + ENTER.len()..], self.sp);
+        // Any `push`es, and then perhaps a `sub rsp`.
+        while let [0x41, 0x50..=0x57, rest @ ..] | [0x50..=0x57, rest @ ..] = code {
+            fp += 8;
+            code = rest;
+        }
+        match *code {
+            [0x48, 0x83, 0xec, bytes, ..] => fp += u64::from(bytes),
+            [0x48, 0x81, 0xec, a, b, c, d, ..] => fp += u64::from(u32::from_le_bytes([a, b, c, d])),
+            _ => {}
+        }
+        Some(Self { fp, ..self })
     }
 
     pub(super) fn for_unwinding(self) -> UnwindRegs {
@@ -66,6 +91,10 @@ impl Registers {
     /// The caller's, if the current function has not touched the stack.
     pub(super) fn of_leaf_caller(self, _top: u64) -> Self {
         Self::after_return(self.lr, self.sp, self.fp)
+    }
+
+    pub(super) fn with_frame_pointer(self, _code: &[u8]) -> Option<Self> {
+        None
     }
 
     pub(super) fn for_unwinding(self) -> UnwindRegs {

@@ -16,7 +16,7 @@ use spin::mutex::SpinMutex;
 use super::{
     ThreadId,
     copy::{self, Observed, StackCopy},
-    handler, unwinder,
+    handler, registers, unwinder,
 };
 
 /// A handler has no cheaper way to wake its asker, and is done in under a millisecond.
@@ -157,7 +157,7 @@ impl Snapshot {
     /// Copies or signals `thread`, and returns at once. `None` if it has ended or too many are being asked.
     pub(crate) fn ask(thread: ThreadId) -> Option<Self> {
         match copy::observe(process::id(), thread, true) {
-            Ok(Observed::Copied(copy)) => Some(Self(Source::Copied(copy))),
+            Ok(Observed::Copied(copy)) if registers::EXACT_FROM_OUTSIDE => Some(Self(Source::Copied(copy))),
             _ => Some(Self(Source::Signalled(Request::signalled(thread)?))),
         }
     }

@@ -7,7 +7,10 @@ use framehop::{
     UnwinderNative,
 };
 
-use super::{copy::StackCopy, registers::Registers};
+use super::{
+    copy::{StackCopy, read_memory},
+    registers::Registers,
+};
 use crate::sys::{
     images::{self, Image},
     unwind::DEPTH,
@@ -24,7 +27,7 @@ type Table = Cow<'static, [u8]>;
 pub(super) struct Unwinder {
     tables: UnwinderNative<Table, MustNotAllocateDuringUnwind>,
     cache: CacheNative<MustNotAllocateDuringUnwind>,
-    code: Vec<Range<usize>>,
+    images: Vec<Image>,
 }
 
 /// Why a frame's caller is not known.
@@ -68,11 +71,7 @@ impl Unwinder {
             };
             tables.add_module(Module::new(String::new(), wide(&image.code), base, sections));
         }
-        Self {
-            tables,
-            cache: CacheNative::new_in(),
-            code: images.iter().map(|image| image.code.clone()).collect(),
-        }
+        Self { tables, cache: CacheNative::new_in(), images: images.to_vec() }
     }
 
     /// Writes an address inside each frame's current instruction, innermost first, and returns how many.
@@ -83,8 +82,10 @@ impl Unwinder {
         for len in 1..DEPTH {
             let caller = match self.caller(copy, frame, len == 1) {
                 Ok(caller) => Some(caller),
-                Err(Stop::Lost) if len <= SEARCHED_FRAMES => self.search(copy, frame),
-                Err(_) => None,
+                Err(Stop::Lost) => self
+                    .caller_by_prologue(copy, frame)
+                    .or_else(|| if len <= SEARCHED_FRAMES { self.search(copy, frame) } else { None }),
+                Err(Stop::Cut) => None,
             };
             let Some(caller) = caller else { return len };
             frame = caller;
@@ -95,7 +96,7 @@ impl Unwinder {
     }
 
     fn is_code(&self, address: u64) -> bool {
-        self.code.iter().any(|code| code.contains(&(address as usize)))
+        self.images.iter().any(|image| image.code.contains(&(address as usize)))
     }
 
     fn caller(&mut self, copy: &StackCopy, frame: Registers, innermost: bool) -> Result<Registers, Stop> {
@@ -120,8 +121,40 @@ impl Unwinder {
         if self.is_code(caller.pc) { Ok(caller) } else { Err(Stop::Lost) }
     }
 
-    /// Looks up the stack for the caller of a frame that cannot be unwound: musl has no unwind tables,
-    /// and a copy from outside lacks the frame pointer, which is saved just below a return address.
+    /// For a copy from outside, which lacks the frame pointer that the standard library's functions use.
+    fn caller_by_prologue(&mut self, copy: &StackCopy, frame: Registers) -> Option<Registers> {
+        let mut code = [0; 64];
+        let len = read_memory(
+            copy.process,
+            self.function_start(copy.process, (frame.pc as usize).checked_sub(1)?)?,
+            &mut code,
+        );
+        self.caller(copy, frame.with_frame_pointer(&code[..len])?, false).ok()
+    }
+
+    /// By the sorted index of `.eh_frame_hdr`, whose entries start with a function's offset from it.
+    fn function_start(&self, process: u32, address: usize) -> Option<usize> {
+        const HEADER: usize = 12;
+        const ENTRY: usize = 8;
+
+        let index = &self.images.iter().find(|image| image.code.contains(&address))?.eh_frame_hdr;
+        let (mut entries, mut found) = (0..index.len().checked_sub(HEADER)? / ENTRY, None);
+        while !entries.is_empty() {
+            let (middle, mut offset) = (entries.start.midpoint(entries.end), [0; 4]);
+            read_memory(process, index.start + HEADER + middle * ENTRY, &mut offset);
+            let start = index.start.wrapping_add_signed(i32::from_ne_bytes(offset) as isize);
+            if start <= address {
+                found = Some(start);
+                entries.start = middle + 1;
+            } else {
+                entries.end = middle;
+            }
+        }
+        found
+    }
+
+    /// Looks up the stack for the caller of a frame that cannot be unwound: musl has no unwind tables, and
+    /// on Arm a copy from outside lacks the link register. A frame pointer is saved just below its return address.
     fn search(&mut self, copy: &StackCopy, frame: Registers) -> Option<Registers> {
         (0..SEARCHED_WORDS).find_map(|word| {
             let at = frame.sp.checked_add(word * 8)?;
