@@ -31,12 +31,12 @@ impl<S: Subscriber> Layer<S> for Events {
 }
 
 #[test]
-fn check_for_debug_output_loses_no_event_and_no_span() {
+fn check_for_debug_output_loses_nothing_and_debug_output_is_not_exported() {
     let (exported, events) = (Exported::default(), Events::default());
     let processor = Processor::new(exported.clone()).unwrap();
     let provider = SdkTracerProvider::builder().with_span_processor(processor.clone()).build();
     let telemetry = Telemetry::new(provider.clone(), processor, TraceContextPropagator::new(), None).unwrap();
-    let log = events.clone().with_filter(EnvFilter::new("info"));
+    let log = events.clone().with_filter(EnvFilter::new("info,filter=debug"));
     tracing_subscriber::registry().with(telemetry.layer()).with(log).init();
 
     // What sqlx does after each query.
@@ -45,11 +45,17 @@ fn check_for_debug_output_loses_no_event_and_no_span() {
         check();
         tracing::error!("payment declined");
         check();
-        tracing::info_span!("refunding").in_scope(|| tracing::debug_span!("private").in_scope(|| ()));
+        tracing::info_span!("refunding").in_scope(|| {
+            // The inner span is made between the filters' answer for the outer one and its delivery.
+            let card = || tracing::info_span!("reading").in_scope(|| 4111);
+            tracing::debug_span!("private", card = card()).in_scope(|| tracing::debug!(card = card()));
+        });
     }
     provider.force_flush().unwrap();
 
-    assert_eq!(*events.0.lock().unwrap(), 30);
+    assert_eq!(*events.0.lock().unwrap(), 60);
     let spans = exported.0.lock().unwrap();
-    assert_eq!(spans.iter().map(|span| &*span.name).collect::<Vec<_>>(), ["refunding"; 30]);
+    let names: Vec<_> = spans.iter().map(|span| &*span.name).collect();
+    assert_eq!(names, ["reading", "reading", "refunding"].repeat(30));
+    assert!(spans.iter().all(|span| span.events.is_empty()));
 }

@@ -3,6 +3,8 @@
 
 pub(crate) mod held;
 pub(crate) mod images;
+#[cfg(feature = "otel")]
+pub(crate) mod layer;
 pub(crate) mod memory;
 pub(crate) mod probe;
 pub(crate) mod process;
