@@ -1,8 +1,9 @@
-//! What the process tests share: a collector, a server process and a plain HTTP/1.1 client.
+//! What the process tests share: a collector, a server process, a database and a plain HTTP/1.1 client.
 #![allow(missing_docs, missing_debug_implementations, reason = "only this package's tests use it")]
 
 mod client;
 mod collector;
+mod postgres;
 mod process;
 pub mod rig;
 
@@ -13,6 +14,7 @@ use std::{
 
 pub use client::{CALLER_SPAN, Client, Reply, new_trace_id};
 pub use collector::{Behaviour, Collector, Received, Span};
+pub use postgres::Postgres;
 pub use process::{Launch, Server, alive, example, signal};
 pub use rustix::process::Signal;
 

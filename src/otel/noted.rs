@@ -3,49 +3,56 @@
 use std::time::SystemTime;
 
 use opentelemetry::{
-    KeyValue,
+    Array, KeyValue, StringValue, Value,
     trace::{Event, SpanContext, SpanKind, Status, TraceFlags, TraceState},
 };
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 use opentelemetry_semantic_conventions::attribute as key;
-use rustc_hash::{FxBuildHasher, FxHashSet};
 
-use super::conventions::{self, Identity, Route};
-use crate::note::{Cause, METHODS, Note};
+use super::conventions::{self, Identity, rpc};
+use crate::note::{Cause, Note};
 
 /// Other instrumentation puts a query in these.
 const PRIVATE: [&str; 4] = [key::URL_QUERY, key::URL_FULL, "http.url", "http.target"];
 
 /// The server span with the note on it. `recorded` is what the SDK or the recorder had of that span.
 pub(super) fn server_span(note: &Note, recorded: Option<SpanData>) -> SpanData {
-    let identity = note.request.as_ref().map(|request| Identity {
-        method: METHODS.iter().position(|method| *method == request.method).unwrap_or(0),
-        route: request.route.as_deref().and_then(Route::of),
-        path: &request.path,
-        grpc: request.grpc,
-    });
+    let identity = note.request.as_ref().map(Identity::of_request);
     let mut span = recorded.unwrap_or_else(|| blank(note, identity));
-    let context = &span.span_context;
-    let flags = context.trace_flags().with_sampled(true);
-    span.span_context =
-        SpanContext::new(context.trace_id(), context.span_id(), flags, false, context.trace_state().clone());
+    span.span_context = sampled(&span.span_context);
 
-    // Of two with the same key the first stays: the note's, then the span's own, then the card's.
-    let mut attributes = if note.cause == Cause::Slow {
-        vec![KeyValue::new("lastwords.slow", true)]
+    // Of two with the same key the last is exported: the note's, then the span's own, then the request's.
+    let mut attributes = Vec::with_capacity(span.attributes.len() + 20);
+    if let Some(identity) = identity {
+        identity.add_attributes(&mut attributes);
+    }
+    if let Some(id) = note.request.as_ref().and_then(|request| request.id.as_ref()) {
+        attributes.push(conventions::request_id(id.as_bytes()));
+    }
+    attributes.extend(span.attributes.drain(..).filter(|it| !PRIVATE.contains(&it.key.as_str())));
+    if note.spans_left_out > 0 {
+        attributes.push(KeyValue::new("lastwords.spans_left_out", note.spans_left_out as i64));
+    }
+    if note.cause == Cause::Slow {
+        attributes.push(KeyValue::new("lastwords.slow", true));
     } else {
-        attributes(note)
-    };
-    attributes.append(&mut span.attributes);
-    identity.iter().for_each(|identity| identity.add_attributes(&mut attributes));
-    attributes.extend(
-        note.request
-            .as_ref()
-            .and_then(|request| Some(KeyValue::new(conventions::REQUEST_ID, request.id.clone()?))),
-    );
-    attributes.retain(|attribute| !PRIVATE.contains(&attribute.key.as_str()));
+        add_attributes(note, &mut attributes);
+        match (identity, note.status) {
+            (Some(Identity::Http { .. }), Some(status)) => {
+                attributes.push(KeyValue::new(key::HTTP_RESPONSE_STATUS_CODE, i64::from(status.as_u16())));
+            }
+            (Some(Identity::Rpc { method }), _) => {
+                let call = rpc::Ending::of_note(method, note);
+                // The request's record may have less of a long path than the span's name.
+                if !call.is_known() && span.name.starts_with(method) {
+                    span.name = rpc::SYSTEM.into();
+                }
+                attributes.extend(call.attributes(method));
+            }
+            _ => {}
+        }
+    }
     span.attributes = attributes;
-    drop_repeats(&mut span);
 
     span.events.events.push(event(note));
     if note.cause != Cause::Slow {
@@ -56,13 +63,42 @@ pub(super) fn server_span(note: &Note, recorded: Option<SpanData>) -> SpanData {
     span
 }
 
-pub(super) fn drop_repeats(span: &mut SpanData) {
-    let mut seen = FxHashSet::with_capacity_and_hasher(span.attributes.len(), FxBuildHasher);
-    span.attributes.retain(|attribute| seen.insert(attribute.key.clone()));
+#[inline]
+pub(super) fn sampled(context: &SpanContext) -> SpanContext {
+    let flags = context.trace_flags().with_sampled(true);
+    SpanContext::new(context.trace_id(), context.span_id(), flags, false, context.trace_state().clone())
+}
+
+/// Cuts the string values of a span, its events and its links to `limit` characters.
+pub(super) fn cut_span(span: &mut SpanData, limit: usize) {
+    cut_values(&mut span.attributes, limit);
+    for event in &mut span.events.events {
+        cut_values(&mut event.attributes, limit);
+    }
+    for link in &mut span.links.links {
+        cut_values(&mut link.attributes, limit);
+    }
+}
+
+/// The route is spared, because a note names its request by it.
+pub(super) fn cut_values(attributes: &mut [KeyValue], limit: usize) {
+    for attribute in attributes.iter_mut().filter(|it| it.key.as_str() != key::HTTP_ROUTE) {
+        let strings: &mut [StringValue] = match &mut attribute.value {
+            Value::String(string) => std::slice::from_mut(string),
+            Value::Array(Array::String(strings)) => strings,
+            _ => continue,
+        };
+        for string in strings {
+            if let Some((end, _)) = string.as_str().char_indices().nth(limit) {
+                *string = string.as_str()[..end].to_owned().into();
+            }
+        }
+    }
 }
 
 /// Marks a child span that was open when its request ended.
 pub(super) fn interrupt(span: &mut SpanData, at: SystemTime) {
+    span.span_context = sampled(&span.span_context);
     span.end_time = at.max(span.start_time);
     span.status = Status::error("interrupted");
     span.attributes.push(KeyValue::new("lastwords.interrupted", true));
@@ -77,8 +113,8 @@ fn blank(note: &Note, identity: Option<Identity<'_>>) -> SpanData {
         span_context: SpanContext::new(trace_id, span_id, TraceFlags::SAMPLED, false, TraceState::NONE),
         parent_span_id: parent.into(),
         parent_span_is_remote: parent != 0,
-        span_kind: if identity.is_some() { SpanKind::Server } else { SpanKind::Internal },
-        name: identity.map_or("worker stuck".into(), |identity| identity.name()),
+        span_kind: identity.map_or(SpanKind::Internal, Identity::kind),
+        name: identity.map_or("worker stuck".into(), Identity::name),
         start_time: note.at.checked_sub(note.elapsed).unwrap_or(note.at),
         end_time: note.at,
         attributes: Vec::new(),
@@ -90,8 +126,7 @@ fn blank(note: &Note, identity: Option<Identity<'_>>) -> SpanData {
     }
 }
 
-fn attributes(note: &Note) -> Vec<KeyValue> {
-    let mut attributes = Vec::with_capacity(24);
+fn add_attributes(note: &Note, attributes: &mut Vec<KeyValue>) {
     attributes.push(KeyValue::new(key::ERROR_TYPE, note.cause.as_str()));
     attributes.push(KeyValue::new("lastwords.worker.index", note.worker_index as i64));
     if let Some(exit) = &note.worker_exit {
@@ -107,16 +142,7 @@ fn attributes(note: &Note) -> Vec<KeyValue> {
     attributes
         .extend(note.budget.map(|budget| KeyValue::new("lastwords.timeout.budget", budget.as_secs_f64())));
     attributes.extend(note.wait.map(|wait| KeyValue::new("lastwords.wait", wait.as_secs_f64())));
-    if note.request.as_ref().is_some_and(|request| request.grpc) {
-        attributes.push(KeyValue::new(
-            key::RPC_RESPONSE_STATUS_CODE,
-            conventions::grpc_code(note.cause.grpc_status()),
-        ));
-    } else if let Some(status) = note.status {
-        attributes.push(KeyValue::new(key::HTTP_RESPONSE_STATUS_CODE, i64::from(status.as_u16())));
-    }
-    add_location(note, &mut attributes);
-    attributes
+    add_location(note, attributes);
 }
 
 fn add_location(note: &Note, attributes: &mut Vec<KeyValue>) {

@@ -2,7 +2,6 @@
 #![cfg_attr(not(feature = "otel"), allow(dead_code))]
 
 use std::{
-    any::Any,
     fmt,
     sync::{
         Arc,
@@ -33,7 +32,7 @@ pub(crate) trait Sink: Send + Sync {
 }
 
 /// One request's spans.
-pub(crate) trait Trace: Any + Send + Sync {
+pub(crate) trait Trace: Send + Sync {
     /// A trace id of zero means that it has no span.
     fn ids(&self) -> &TraceIds;
     /// Makes the server span this thread's current one, until `exit`. Several threads may be inside at once.
@@ -50,8 +49,8 @@ pub(crate) trait Trace: Any + Send + Sync {
     fn finish(&self, outcome: Outcome);
     /// Keeps the spans that are open now for the note. Runs no code of the application's.
     fn interrupt(&self);
-    /// Puts the note on the server span, and unless the request runs on, ends it and the open spans,
-    /// whose names it adds to the note. A note that is not `forced` follows the sampler.
+    /// Puts the note on the server span and exports the request's finished spans. Unless the request runs
+    /// on, it ends the open spans and adds their names to the note. A note that is not `forced` follows the sampler.
     fn note(&self, note: &mut Note, forced: bool);
     /// Exports nothing, because another trace speaks for this request.
     fn discard(&self);

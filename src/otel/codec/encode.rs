@@ -12,9 +12,6 @@ use opentelemetry_sdk::{Resource, trace::SpanData};
 
 use super::fields::{self, Limit};
 
-/// The most that [`encode_ids`] appends: a trace id, two span ids and the flags, with their keys.
-pub(crate) const IDS_LEN: usize = 18 + 10 + 10 + 6;
-
 /// An open span's attributes are left out sooner than cut shorter than this.
 const SHORTEST_VALUE: usize = 64;
 /// The same for its name, which matters more.
@@ -23,7 +20,7 @@ const SHORTEST_NAME: usize = 128;
 /// Appends the body of a `Span`, with string values cut to `value_limit` characters.
 pub(crate) fn encode_span(span: &SpanData, value_limit: Option<usize>, out: &mut Vec<u8>) {
     let limit = value_limit.map_or(Limit::None, Limit::Chars);
-    ids(&span.span_context, span.parent_span_id, span.parent_span_is_remote, out);
+    encode_ids(&span.span_context, span.parent_span_id, span.parent_span_is_remote, out);
     trace_state(&span.span_context, out);
     fields::text(5, &span.name, out);
     kind_and_start(&span.span_kind, span.start_time, out);
@@ -59,9 +56,14 @@ pub(crate) fn encode_span(span: &SpanData, value_limit: Option<usize>, out: &mut
     });
 }
 
-/// Appends the ids and flags of a `Span`, in at most [`IDS_LEN`] bytes.
-pub(crate) fn encode_ids(context: &SpanContext, parent: &SpanContext, out: &mut Vec<u8>) {
-    ids(context, parent.span_id(), parent.is_remote(), out);
+/// Appends the ids and flags of a `Span`.
+#[inline]
+pub(crate) fn encode_ids(context: &SpanContext, parent: SpanId, parent_is_remote: bool, out: &mut Vec<u8>) {
+    own_ids(context, out);
+    if parent != SpanId::INVALID {
+        fields::bytes(4, &parent.to_bytes(), out);
+    }
+    fields::fixed32(16, flags(context, parent_is_remote), out);
 }
 
 /// Appends what is known of a `Span` at its start, other than its ids, in at most `room` bytes.
@@ -127,7 +129,9 @@ pub(crate) fn encode_scope(scope: &InstrumentationScope, out: &mut Vec<u8>) {
     fields::message(1, out, |out| {
         fields::text(1, scope.name(), out);
         fields::text(2, scope.version().unwrap_or_default(), out);
-        attributes(3, scope.attributes(), Limit::None, out);
+        for pair in scope.attributes() {
+            fields::attribute(3, pair.key.as_str(), &pair.value, Limit::None, out);
+        }
     });
     fields::text(3, scope.schema_url().unwrap_or_default(), out);
 }
@@ -185,15 +189,6 @@ pub(crate) fn encode_request<'a>(
     out.into()
 }
 
-#[inline]
-fn ids(context: &SpanContext, parent: SpanId, parent_is_remote: bool, out: &mut Vec<u8>) {
-    own_ids(context, out);
-    if parent != SpanId::INVALID {
-        fields::bytes(4, &parent.to_bytes(), out);
-    }
-    fields::fixed32(16, flags(context, parent_is_remote), out);
-}
-
 /// `Span` and `Link` number these, and the trace state, alike.
 #[inline]
 fn own_ids(context: &SpanContext, out: &mut Vec<u8>) {
@@ -228,8 +223,36 @@ fn kind_and_start(kind: &SpanKind, start: SystemTime, out: &mut Vec<u8>) {
 }
 
 #[inline]
-fn attributes<'a>(number: u8, all: impl IntoIterator<Item = &'a KeyValue>, limit: Limit, out: &mut Vec<u8>) {
-    for pair in all {
+fn attributes(number: u8, all: &[KeyValue], limit: Limit, out: &mut Vec<u8>) {
+    for pair in without_repeats(all) {
         fields::attribute(number, pair.key.as_str(), &pair.value, limit, out);
     }
+}
+
+/// Leaves only the last attribute with each key.
+pub(crate) fn drop_repeats(all: &mut Vec<KeyValue>) {
+    if without_repeats(all).count() < all.len() {
+        *all = without_repeats(all).cloned().collect();
+    }
+}
+
+/// The last attribute with each key. OTLP forbids repeated keys, and the SDK lets them through.
+#[inline]
+fn without_repeats(all: &[KeyValue]) -> impl Iterator<Item = &KeyValue> {
+    // Keys are compared only where a rough hash of them collides, which is seldom.
+    let bit = |pair: &KeyValue| {
+        let key = pair.key.as_str().as_bytes();
+        1_u64 << ((key.len() * 5 + usize::from(*key.last().unwrap_or(&0))) % 64)
+    };
+    let (mut seen, mut collided) = (0, 0);
+    for pair in all {
+        collided |= seen & bit(pair);
+        seen |= bit(pair);
+    }
+    let is_repeated = move |index: usize, pair: &KeyValue| {
+        collided != 0
+            && collided & bit(pair) != 0
+            && all[index + 1..].iter().any(|later| later.key == pair.key)
+    };
+    all.iter().enumerate().filter(move |(index, pair)| !is_repeated(*index, pair)).map(|(_, pair)| pair)
 }

@@ -3,7 +3,15 @@
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use opentelemetry::{Array, Value};
-use prost::encoding::{WireType, encode_key, encode_varint, encoded_len_varint};
+use prost::{encode_length_delimiter, length_delimiter_len};
+
+#[derive(Clone, Copy)]
+enum WireType {
+    Varint = 0,
+    SixtyFourBit = 1,
+    LengthDelimited = 2,
+    ThirtyTwoBit = 5,
+}
 
 /// Lengths and numbers below this take one byte.
 const SHORT: usize = 0x80;
@@ -43,7 +51,7 @@ const fn delimited(number: u8) -> u8 {
 
 /// The size of a length-delimited field with `len` bytes of content.
 pub(super) fn delimited_len(len: usize) -> usize {
-    1 + encoded_len_varint(len as u64) + len
+    1 + length_delimiter_len(len) + len
 }
 
 #[inline(always)]
@@ -52,8 +60,17 @@ fn key_and_varint(key: u8, value: u64, out: &mut Vec<u8>) {
         out.extend_from_slice(&[key, value as u8]);
     } else {
         out.push(key);
-        encode_varint(value, out);
+        bare_varint(value, out);
     }
+}
+
+#[inline]
+fn bare_varint(mut value: u64, out: &mut Vec<u8>) {
+    while value >= SHORT as u64 {
+        out.push(value as u8 | 0x80);
+        value >>= 7;
+    }
+    out.push(value as u8);
 }
 
 /// The start of a length-delimited field whose length is known.
@@ -90,8 +107,8 @@ pub(super) fn uint32(number: u8, value: u32, out: &mut Vec<u8>) {
 }
 
 #[inline]
-pub(super) fn fixed32(number: u32, value: u32, out: &mut Vec<u8>) {
-    encode_key(number, WireType::ThirtyTwoBit, out);
+pub(super) fn fixed32(number: u8, value: u32, out: &mut Vec<u8>) {
+    bare_varint(u64::from(number) << 3 | WireType::ThirtyTwoBit as u64, out);
     out.extend_from_slice(&value.to_le_bytes());
 }
 
@@ -123,10 +140,10 @@ pub(super) fn message(number: u8, out: &mut Vec<u8>, content: impl FnOnce(&mut V
 
 /// Moves the content along, to make room for a length of more than one byte.
 fn widen_length(start: usize, len: usize, out: &mut Vec<u8>) {
-    let extra = encoded_len_varint(len as u64) - 1;
+    let extra = length_delimiter_len(len) - 1;
     out.resize(start + len + extra, 0);
     out.copy_within(start..start + len, start + extra);
-    encode_varint(len as u64, &mut &mut out[start - 1..start + extra]);
+    encode_length_delimiter(len, &mut &mut out[start - 1..start + extra]).expect("the room was just made");
 }
 
 /// A `KeyValue`.

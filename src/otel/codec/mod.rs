@@ -1,6 +1,6 @@
 //! Spans to and from OTLP protobuf.
 //!
-//! A span is encoded once, on the thread that ends it, and its bytes are copied into a request as
+//! A span is encoded on the thread that ends it, and its bytes are copied into a request as
 //! they are. That works because the fields of a protobuf message may be concatenated in any order.
 
 mod decode;
@@ -14,6 +14,6 @@ pub(crate) use self::decode::{decode_resource, decode_span};
 pub(crate) use self::{
     decode::decode_request,
     encode::{
-        IDS_LEN, encode_ids, encode_opening, encode_request, encode_resource, encode_scope, encode_span,
+        drop_repeats, encode_ids, encode_opening, encode_request, encode_resource, encode_scope, encode_span,
     },
 };

@@ -39,7 +39,8 @@ fn attributes() -> impl Strategy<Value = Vec<KeyValue>> {
         1 => vec(-1e9..1e9, 1..4).prop_map(|all| Value::Array(Array::F64(all))),
         1 => vec(text().prop_map_into(), 0..4).prop_map(|all| Value::Array(Array::String(all))),
     ];
-    vec((text(), value).prop_map(|(key, value)| KeyValue::new(key, value)), 0..5).boxed()
+    let pairs = proptest::collection::btree_map(text(), value, 0..5);
+    pairs.prop_map(|pairs| pairs.into_iter().map(|(key, value)| KeyValue::new(key, value)).collect()).boxed()
 }
 
 fn time() -> impl Strategy<Value = SystemTime> {
@@ -130,10 +131,10 @@ proptest! {
         span in span(), parent in context(true), room in prop_oneof![0..40_usize, 0..600_usize, Just(usize::MAX)],
     ) {
         let mut out = Vec::new();
-        encode_ids(&span.span_context, &parent, &mut out);
-        prop_assert_eq!(out.len(), IDS_LEN);
+        encode_ids(&span.span_context, parent.span_id(), true, &mut out);
+        let ids_len = out.len();
         encode_opening(&span.name, &span.span_kind, span.start_time, &span.attributes, room, &mut out);
-        prop_assert!(out.len() - IDS_LEN <= room);
+        prop_assert!(out.len() - ids_len <= room);
 
         let open = decode_span(&[], &out).unwrap();
         prop_assert_eq!(open.span_context.span_id(), span.span_context.span_id());
@@ -166,6 +167,16 @@ proptest! {
             }
             prop_assert!(decode_resource(bytes).is_none_or(|resource| resource.len() <= bytes.len()));
         }
+    }
+
+    #[test]
+    fn a_key_that_is_set_twice_keeps_its_last_value(mut span in span(), keys in vec(0..40_u8, 0..60)) {
+        span.attributes = keys.iter().zip(0_i64..).map(|(key, value)| KeyValue::new(key.to_string(), value)).collect();
+        let pairs = |all: &[KeyValue]| all.iter().map(|it| (it.key.to_string(), it.value.to_string())).collect::<Vec<_>>();
+        let last = std::collections::BTreeMap::from_iter(pairs(&span.attributes));
+        let mut exported = pairs(&decode_span(&[], &encoded(&span).1).unwrap().attributes);
+        exported.sort();
+        prop_assert_eq!(exported, Vec::from_iter(last));
     }
 
     #[test]
@@ -202,6 +213,6 @@ fn times_outside_the_range_of_otlp_are_clamped() {
 #[test]
 fn a_span_with_missing_or_zero_ids_is_refused() {
     let mut zeros = Vec::new();
-    encode_ids(&SpanContext::NONE, &SpanContext::NONE, &mut zeros);
+    encode_ids(&SpanContext::NONE, SpanId::INVALID, false, &mut zeros);
     assert_eq!((decode_span(&[], &zeros), decode_span(&[], &[])), (None, None));
 }

@@ -1,14 +1,22 @@
-//! A request's spans while they are open.
+//! A request's spans, from their start until they are queued or dropped.
+//!
+//! A sampled span is queued when it ends. An unsampled one is kept with its request, and is queued only
+//! if the request gets a note.
 
+mod headers;
+mod kept;
+mod recording;
 mod request;
 mod request_spans;
+mod span;
 mod tracer;
 
 use opentelemetry::{propagation::TextMapPropagator, trace::TracerProvider};
 use opentelemetry_sdk::trace::SdkTracerProvider;
 pub(super) use request::start;
-pub(super) use tracer::Provider;
-pub use tracer::{Span, Tracer};
+pub use span::Span;
+pub use tracer::Tracer;
+pub(super) use tracer::{Provider, Sampling};
 
 use super::{Processor, conventions, metrics::Metrics};
 
@@ -22,15 +30,28 @@ pub(super) struct Tracing {
 }
 
 impl Tracing {
-    /// Kept for the life of the process, like the global provider that shares its parts. That saves
-    /// each request from writing to a reference count that every thread shares.
+    /// For a provider that may have other processors, and so must see every span.
     pub(super) fn new(
         provider: SdkTracerProvider,
         processor: Processor,
         propagator: impl TextMapPropagator + Send + Sync + 'static,
         metrics: Option<Metrics>,
     ) -> &'static Self {
-        let tracer = Provider(provider.clone(), processor.clone()).tracer_with_scope(conventions::scope());
+        Self::with_sampling(provider, processor, propagator, metrics, None)
+    }
+
+    /// Kept for the life of the process, like the global provider that shares its parts. That saves
+    /// each request from writing to a reference count that every thread shares.
+    pub(super) fn with_sampling(
+        provider: SdkTracerProvider,
+        processor: Processor,
+        propagator: impl TextMapPropagator + Send + Sync + 'static,
+        metrics: Option<Metrics>,
+        sampling: Option<Sampling>,
+    ) -> &'static Self {
+        let tracer = Provider(provider.clone(), processor.clone())
+            .tracer_with_scope(conventions::scope())
+            .with_sampling(sampling);
         Box::leak(Box::new(Self { provider, processor, metrics, tracer, propagator: Box::new(propagator) }))
     }
 }

@@ -1,7 +1,7 @@
 //! One request's server span, from its start to its end or its note.
 
 use std::{
-    any::Any,
+    borrow::Cow,
     cell::RefCell,
     sync::{Arc, Once},
     time::{Duration, SystemTime},
@@ -9,27 +9,26 @@ use std::{
 
 use opentelemetry::{
     Context, ContextGuard, KeyValue,
-    propagation::Extractor,
-    trace::{Span as _, SpanBuilder, SpanKind, Status, TraceContextExt},
+    trace::{SpanBuilder, Status, TraceContextExt},
 };
 use opentelemetry_semantic_conventions::attribute as key;
+use tracing_opentelemetry::{OpenTelemetrySpanExt, SetParentError};
 
 use super::{
     Span, Tracing,
+    headers::Headers,
+    recording::{Change, Recording},
     request_spans::{Open, RequestSpans},
-    tracer::{self, HANDOFF},
+    span::Role,
+    tracer::HANDOFF,
 };
 use crate::{
-    note::{Cause, METHODS, Note, TraceIds},
+    note::{Cause, Note, TraceIds},
     otel::{
-        conventions,
-        conventions::{Details, Identity, Route},
-        export::Scratch,
-        metrics::Measured,
-        noted,
+        conventions::{self, Identity, Method, Route, rpc},
+        metrics::{Measured, MeasuredCall},
     },
     request::{
-        RequestHandle,
         head::Head,
         sink::{Outcome, Peer, Trace},
     },
@@ -45,17 +44,21 @@ type SpinOnce<T> = spin::once::Once<T, spin::Yield>;
 struct RequestTrace {
     tracing: &'static Tracing,
     ids: TraceIds,
-    family: Arc<RequestSpans>,
-    /// Other instrumentation started the server span, and will end it.
+    spans: Arc<RequestSpans>,
+    /// Other instrumentation started the server span, and describes it.
     adopted: bool,
-    /// The caller's context, and this family.
+    /// The caller's context, with `spans` as a value.
     parent: Context,
     scope: SpinOnce<Scope>,
     started: SystemTime,
-    method: usize,
-    scheme: &'static str,
-    grpc: bool,
-    route: SpinOnce<&'static Route>,
+    labels: Labels,
+}
+
+/// What the request's metrics need of its head.
+enum Labels {
+    Http { method: Method, scheme: &'static str, route: SpinOnce<&'static Route> },
+    Rpc { method: Box<str> },
+    Job,
 }
 
 /// How the server span becomes the current one.
@@ -66,85 +69,80 @@ struct Scope {
 }
 
 thread_local! {
-    /// For each [`Scope`] with a context that this thread is inside.
-    static ATTACHED: RefCell<Vec<ContextGuard>> = const { RefCell::new(Vec::new()) };
+    /// The requests that this thread is inside, innermost last.
+    static ENTERED: RefCell<Vec<(Arc<RequestSpans>, Option<ContextGuard>)>> = const { RefCell::new(Vec::new()) };
 }
 
-/// The family of the request whose code this thread is running.
-pub(super) fn current_family() -> Option<Arc<RequestSpans>> {
-    let trace: Arc<dyn Any + Send + Sync> = RequestHandle::current()?.with(|entry| entry.trace.clone())??;
-    Some(trace.downcast_ref::<RequestTrace>()?.family.clone())
+/// The spans of the request whose code this thread is running.
+pub(super) fn entered() -> Option<Arc<RequestSpans>> {
+    ENTERED.try_with(|entered| Some(entered.borrow().last()?.0.clone())).ok()?
 }
 
 pub(crate) fn start(tracing: &'static Tracing, head: &Head<'_>, peer: Option<&Peer>) -> Arc<dyn Trace> {
-    let (method, grpc) = (head.method_index(), head.known.grpc);
-    let identity = Identity { method, route: Route::of(head.route), path: head.uri.path(), grpc };
-    let (current, started) = (Context::current(), SystemTime::now());
-    let outer = current
-        .has_active_span()
-        .then(|| RequestSpans::claim(current.span().span_context().span_id()))
-        .flatten();
-    let adopted = outer.is_some();
-    let (family, mut parent) = match outer {
-        Some(family) => (family, current),
+    let (identity, started) = (Identity::of_head(head), SystemTime::now());
+    let current = if head.is_job() { Context::new() } else { Context::current() };
+    let outer =
+        current.has_active_span().then(|| RequestSpans::adopt(current.span().span_context().span_id()));
+    let adopted = matches!(outer, Some(Some(_)));
+    let (spans, parent) = match outer.flatten() {
+        Some(spans) => (spans, current),
+        None if head.is_job() => (open(tracing, head, peer, identity, &current, started), current),
         None => {
-            let parent = tracing.propagator.extract_with_context(&current, &Headers(head));
+            let parent = tracing.propagator.extract_with_context(&current, &Headers::of(head));
             (open(tracing, head, peer, identity, &parent, started), parent)
         }
     };
-    if family.context.is_sampled() {
-        parent = parent.with_value(family.clone());
-    }
     Arc::new(RequestTrace {
         tracing,
         ids: TraceIds {
-            trace: u128::from_be_bytes(family.context.trace_id().to_bytes()),
-            span: u64::from_be_bytes(family.context.span_id().to_bytes()),
-            parent: u64::from_be_bytes(family.parent.to_bytes()),
+            trace: u128::from_be_bytes(spans.context().trace_id().to_bytes()),
+            span: u64::from_be_bytes(spans.context().span_id().to_bytes()),
+            parent: u64::from_be_bytes(spans.parent().to_bytes()),
         },
-        family,
+        parent: parent.with_value(spans.clone()),
+        spans,
         adopted,
-        parent,
         scope: SpinOnce::new(),
         started,
-        method,
-        scheme: conventions::scheme(head, peer),
-        grpc,
-        route: identity.route.map_or_else(SpinOnce::new, SpinOnce::initialized),
+        labels: match identity {
+            Identity::Http { method, route, .. } => Labels::Http {
+                method,
+                scheme: conventions::scheme(head, peer),
+                route: route.map_or_else(SpinOnce::new, SpinOnce::initialized),
+            },
+            Identity::Rpc { method } => Labels::Rpc { method: method.into() },
+            Identity::Job { .. } => Labels::Job,
+        },
     })
 }
 
-#[inline]
 fn open(
-    tracing: &Tracing,
+    tracing: &'static Tracing,
     head: &Head<'_>,
     peer: Option<&Peer>,
     identity: Identity<'_>,
     parent: &Context,
     started: SystemTime,
 ) -> Arc<RequestSpans> {
-    let (tracer, name) = (&tracing.tracer, identity.name());
     let mut attributes = Vec::with_capacity(ATTRIBUTES);
     identity.add_attributes(&mut attributes);
+    // The request's own record has these, so the span's record can do without them.
+    let recorded_elsewhere = attributes.len();
+    if !head.is_job() {
+        conventions::add_details(head, peer, identity, &mut attributes);
+    }
     let builder = SpanBuilder {
-        name: name.clone(),
-        span_kind: Some(SpanKind::Server),
+        name: identity.name(),
+        span_kind: Some(identity.kind()),
         start_time: Some(started),
         attributes: Some(attributes),
         ..SpanBuilder::default()
     };
-    let mut open = Open::start(&tracer.sdk, builder, parent);
-    let parent = parent.span();
-    if open.span.is_recording() {
-        // The record leaves out what the request's card has.
-        let mut details = Details::new();
-        conventions::add_details(head, peer, &mut details);
-        let mut opening = Scratch::take();
-        tracer.opening(&name, &SpanKind::Server, Some(started), &details, &mut opening);
-        tracer.record(&mut open, parent.span_context(), &mut opening);
-        details.drain(..).for_each(|detail| open.span.set_attribute(detail));
-    }
-    RequestSpans::new(open, parent.span_context().span_id())
+    let processor = &tracing.processor;
+    let (context, recording) = tracing.tracer.begin(builder, parent, true);
+    let server = recording.map(|it| Open::new(it, context.is_sampled(), recorded_elsewhere, processor));
+    let parent = parent.span().span_context().span_id();
+    RequestSpans::new(context, parent, server, Cow::Borrowed(processor), head.is_job())
 }
 
 impl RequestTrace {
@@ -155,29 +153,58 @@ impl RequestTrace {
         }
         let span = {
             let _parent = self.parent.clone().attach();
-            tracing::info_span!(target: "lastwords", "request")
+            match self.labels {
+                Labels::Job => tracing::info_span!(target: "lastwords", "job"),
+                _ => tracing::info_span!(target: "lastwords", "request"),
+            }
         };
-        HANDOFF.set(Some(self.family.clone()));
+        HANDOFF.set(Some(self.spans.clone()));
         span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
-        let context = HANDOFF.take().map(|family| self.parent.with_span(Span::of_server(family)));
+        let context = HANDOFF.take().map(|spans| self.parent.with_span(Span::server(spans, Role::Handler)));
         if context.is_some() {
-            warn_if_no_layer(&span);
+            warn_if_no_layer(&span, &self.parent);
         }
         Scope { span, context }
     }
 
-    fn measure(&self, status: Option<http::StatusCode>, error: Option<&'static str>, duration: Duration) {
-        let Some(metrics) = &self.tracing.metrics else { return };
-        let (method, route) = (METHODS[self.method], self.route.get().map(|route| route.text));
-        metrics.request(&Measured {
-            method,
-            scheme: self.scheme,
-            route,
-            status: status.map(u16::from),
-            error,
-            duration,
-        });
-        if error == Some(Cause::Timeout.as_str()) {
+    fn measure_request(
+        &self,
+        status: Option<http::StatusCode>,
+        error: Option<&'static str>,
+        duration: Duration,
+    ) {
+        if let (Some(metrics), Labels::Http { method, scheme, route }) = (&self.tracing.metrics, &self.labels)
+        {
+            let (route, status) = (route.get().map(|route| route.text), status.map(u16::from));
+            metrics.request(&Measured { method: method.as_str(), scheme, route, status, error, duration });
+        }
+    }
+
+    fn measure_call(&self, call: &rpc::Ending, duration: Duration) {
+        if let Some(metrics) = &self.tracing.metrics {
+            metrics.call(&MeasuredCall {
+                method: call.method,
+                status: call.status,
+                error: call.error,
+                duration,
+            });
+        }
+    }
+
+    fn measure_note(&self, note: &Note) {
+        let route = match &self.labels {
+            Labels::Http { route, .. } => {
+                self.measure_request(note.status, Some(note.cause.as_str()), note.elapsed);
+                route.get().map(|route| route.text)
+            }
+            Labels::Rpc { method } => {
+                let call = rpc::Ending::of_note(method, note);
+                self.measure_call(&call, note.elapsed);
+                Some(call.method).filter(|_| call.is_known())
+            }
+            Labels::Job => None,
+        };
+        if let Some(metrics) = self.tracing.metrics.as_ref().filter(|_| note.cause == Cause::Timeout) {
             metrics.timeout(route);
         }
     }
@@ -186,19 +213,33 @@ impl RequestTrace {
 /// Our span may only have been filtered out, which loses nothing. With no layer at all, the
 /// application's spans are lost.
 #[cold]
-fn warn_if_no_layer(span: &tracing::Span) {
+fn warn_if_no_layer(span: &tracing::Span, parent: &Context) {
     static CHECKED: Once = Once::new();
     CHECKED.call_once(|| {
         let no_subscriber =
             tracing::dispatcher::get_default(|it| it.is::<tracing::subscriber::NoSubscriber>());
-        if no_subscriber || !span.is_disabled() {
+        // The span has this parent already. Only the error is of interest.
+        if no_subscriber || matches!(span.set_parent(parent.clone()), Err(SetParentError::LayerNotFound)) {
             log::error(
-                "the tracing subscriber lacks Telemetry::layer, or filters the target `lastwords` from it; \
-                 without that layer the application's spans are not exported with their requests"
+                "the tracing subscriber lacks Telemetry::layer, so the application's spans are not exported"
                     .to_owned(),
             );
         }
     });
+}
+
+fn set_error(server: &mut Recording, error: Cow<'static, str>) {
+    server.apply(Change::Attribute(KeyValue::new(key::ERROR_TYPE, error)));
+    server.apply(Change::Status(Status::error("")));
+}
+
+fn describe_call(server: &mut Recording, call: &rpc::Ending, method: &str) {
+    if !call.is_known() {
+        server.apply(Change::Name(rpc::SYSTEM.into()));
+    }
+    for attribute in call.attributes(method) {
+        server.apply(Change::Attribute(attribute));
+    }
 }
 
 impl Trace for RequestTrace {
@@ -207,131 +248,100 @@ impl Trace for RequestTrace {
     }
 
     fn enter(&self) {
-        let scope = match self.scope.get() {
-            Some(scope) => {
-                scope.span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
-                scope
-            }
-            None => {
-                let scope = self.enter_first();
-                self.scope.call_once(|| scope)
-            }
-        };
-        if let Some(context) = &scope.context {
-            let attached = context.clone().attach();
-            ATTACHED.with_borrow_mut(|all| all.push(attached));
+        let mut first = false;
+        let scope = self.scope.call_once(|| {
+            first = true;
+            self.enter_first()
+        });
+        if !first {
+            scope.span.with_subscriber(|(id, subscriber)| subscriber.enter(id));
         }
+        let attached = scope.context.clone().map(Context::attach);
+        ENTERED.with_borrow_mut(|entered| entered.push((self.spans.clone(), attached)));
     }
 
     fn exit(&self) {
         let Some(scope) = self.scope.get() else { return };
-        if scope.context.is_some() {
-            drop(ATTACHED.with_borrow_mut(Vec::pop));
-        }
+        drop(ENTERED.with_borrow_mut(Vec::pop));
         scope.span.with_subscriber(|(id, subscriber)| subscriber.exit(id));
     }
 
-    fn set_route(&self, route: &str) {
-        let Some(route) = Route::of(route).filter(|_| !self.route.is_completed()) else { return };
-        self.route.call_once(|| route);
-        if let Some(server) =
-            self.family.members.lock().server.as_mut().filter(|_| !self.adopted && !self.grpc)
-        {
-            server.span.update_name(
-                Identity { method: self.method, route: Some(route), path: "", grpc: false }.name(),
-            );
-            server.span.set_attribute(KeyValue::new(key::HTTP_ROUTE, route.text));
+    fn set_route(&self, text: &str) {
+        let Labels::Http { method, route, .. } = &self.labels else { return };
+        let Some(found) = Route::of(text).filter(|_| !route.is_completed()) else { return };
+        route.call_once(|| found);
+        if !self.adopted {
+            self.spans.change_server(|server| {
+                server.apply(Change::Name(found.span_name(*method).into()));
+                server.apply(Change::Attribute(KeyValue::new(key::HTTP_ROUTE, found.text)));
+            });
         }
     }
 
     fn set_request_id(&self, id: &str) {
-        if let Some(server) = &mut self.family.members.lock().server {
-            server.span.set_attribute(KeyValue::new(conventions::REQUEST_ID, id.to_owned()));
-        }
+        let id = conventions::request_id(id.as_bytes());
+        self.spans.change_server(|server| server.apply(Change::Attribute(id)));
     }
 
-    fn checkpoint(&self) {}
+    fn checkpoint(&self) {
+        self.spans.checkpoint();
+    }
 
     fn finish(&self, outcome: Outcome) {
-        self.measure(outcome.status, outcome.failed.then_some("_OTHER"), outcome.elapsed);
-        self.family.end_unwound();
-        if !self.adopted {
-            let last = |span: &mut _| conventions::set_outcome(span, &outcome, self.grpc);
-            self.family.end_server(self.started + outcome.elapsed, &self.tracing.processor, last);
+        let failure = outcome.failed.then_some(conventions::OTHER);
+        let call = match &self.labels {
+            Labels::Rpc { method } => Some((rpc::Ending::of_outcome(method, &outcome), method)),
+            _ => None,
+        };
+        match &call {
+            Some((call, _)) => self.measure_call(call, outcome.elapsed),
+            None => self.measure_request(outcome.status, failure, outcome.elapsed),
         }
+        self.spans.end_server(self.started + outcome.elapsed, |server| {
+            if self.adopted {
+                return;
+            }
+            let mut error = failure.map(Cow::Borrowed);
+            if let Some((call, method)) = &call {
+                describe_call(server, call, method);
+                error = call.error.map(Cow::Borrowed);
+            } else if let Some(status) = outcome.status.filter(|_| !self.spans.is_job()) {
+                let code = KeyValue::new(key::HTTP_RESPONSE_STATUS_CODE, i64::from(status.as_u16()));
+                server.apply(Change::Attribute(code));
+                if status.is_server_error() {
+                    error = Some(status.as_str().to_owned().into());
+                }
+            }
+            if let Some(error) = error {
+                set_error(server, error);
+            }
+        });
     }
 
     fn interrupt(&self) {
-        self.family.members.lock().interrupted.get_or_insert_with(SystemTime::now);
+        self.spans.interrupt();
     }
 
     fn note(&self, note: &mut Note, forced: bool) {
-        let mut members = self.family.members.lock();
-        if note.cause == Cause::Slow {
-            members.slow = Some(Box::new(note.clone()));
-            return;
+        let cause = note.cause;
+        if cause == Cause::Slow {
+            return self.spans.note_slow(note);
         }
-        let (server, children, slow) = (members.server.take(), members.take_children(), members.slow.take());
-        drop(members);
-
-        let processor = &self.tracing.processor;
-        let mut open: Vec<_> =
-            children.filter_map(|child| tracer::interrupt(child, note.at, processor, forced)).collect();
-        open.sort();
-        note.open_spans = open.into_iter().map(|(_, name)| name).collect();
-        self.measure(note.status, Some(note.cause.as_str()), note.elapsed);
-
-        let export = |mut span| {
-            if let Some(slow) = &slow {
-                span = Some(noted::server_span(slow, span));
+        self.measure_note(note);
+        // For the provider's other processors, which see the span as the SDK has it.
+        self.spans.note_end(note, forced, |server| match cause {
+            Cause::Cancelled => {
+                server.apply(Change::Attribute(KeyValue::new(key::ERROR_TYPE, cause.as_str())))
             }
-            if forced || slow.is_some() || self.family.context.is_sampled() {
-                processor.encode(processor.resource(), &noted::server_span(note, span), forced);
-            }
-        };
-        match server {
-            Some(mut server) => {
-                // For the provider's other processors, which see the span as the SDK has it.
-                server.span.set_attribute(KeyValue::new(key::ERROR_TYPE, note.cause.as_str()));
-                if note.cause != Cause::Cancelled {
-                    server.span.set_status(Status::error(""));
-                }
-                server.end_into(note.at, export);
-            }
-            // An adopted span that its owner ended before the request did.
-            None => export(None),
-        }
+            _ => set_error(server, cause.as_str().into()),
+        });
     }
 
     fn discard(&self) {
-        let server = self.family.members.lock().server.take_if(|_| !self.adopted);
-        server.into_iter().for_each(|server| server.end_into(SystemTime::now(), drop));
+        if self.adopted {
+            self.spans.end_server(SystemTime::now(), |_| {});
+        } else {
+            self.spans.discard();
+        }
     }
-}
-
-struct Headers<'a>(&'a Head<'a>);
-
-impl Extractor for Headers<'_> {
-    fn get(&self, name: &str) -> Option<&str> {
-        let value = match name {
-            "traceparent" => self.0.known.traceparent,
-            "tracestate" => self.0.known.tracestate,
-            "baggage" => self.0.known.baggage,
-            _ => self.0.headers.get(name),
-        };
-        let value = value?.to_str().ok()?.trim();
-        (name != "traceparent" || is_traceparent(value)).then_some(value)
-    }
-
-    fn keys(&self) -> Vec<&str> {
-        self.0.headers.keys().map(http::HeaderName::as_str).collect()
-    }
-}
-
-/// The SDK's propagator takes ids of any length, which would join a request to a trace that is not its own.
-fn is_traceparent(value: &str) -> bool {
-    let mut parts = value.split('-');
-    [2, 32, 16, 2].into_iter().all(|len| {
-        parts.next().is_some_and(|part| part.len() == len && part.bytes().all(|it| it.is_ascii_hexdigit()))
-    })
 }

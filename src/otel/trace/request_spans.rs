@@ -1,166 +1,375 @@
-//! A server span and its open descendants, held where another thread can end them.
+//! A server span and its descendants, held where another thread can end them.
+//!
+//! Spans are ended, encoded for export and queued outside the lock, because ending one of the SDK's runs the
+//! application's span processors.
 
 use std::{
+    borrow::Cow,
     collections::BTreeMap,
+    mem,
     sync::{Arc, Weak},
     time::SystemTime,
 };
 
-use opentelemetry::{
-    Context,
-    trace::{Span as _, SpanBuilder, SpanContext, SpanId, Tracer as _},
-};
-use opentelemetry_sdk::trace::{SdkTracer, Span, SpanData};
+use opentelemetry::trace::{SpanContext, SpanId};
+use opentelemetry_sdk::trace::SpanData;
 
+use super::{
+    kept::{self, Kept},
+    recording::Recording,
+};
 use crate::{
     note::Note,
-    otel::{Processor, noted},
-    recorder::spans::Cell,
+    otel::{Processor, codec, export::Scratch, noted},
+    recorder::spans::{Cell, FRAMING, Record},
     util::sync::{Mutex, SpinLock},
 };
 
-/// A span that has not ended, and its record for the supervisor.
+/// The values of a span that is too large to keep are cut to this many characters.
+const SHORT_VALUE: usize = 1024;
+
+/// A span that has not ended.
 #[derive(Debug)]
 pub(super) struct Open {
-    pub(super) span: Span,
-    pub(super) cell: Option<Cell>,
+    recording: Recording,
+    sampled: bool,
+    /// Dropped only after the span is queued, so that at every moment the recorder has it open or finished.
+    record: Option<Cell>,
 }
 
 impl Open {
-    /// Boxed, because a span is some 350 bytes and is moved several times.
+    /// A sampled span goes in the recorder at once, without its first `skipped` attributes.
     #[inline(always)]
-    pub(super) fn start(tracer: &SdkTracer, builder: SpanBuilder, parent: &Context) -> Box<Self> {
-        Box::new(Self { span: tracer.build_with_context(builder, parent), cell: None })
+    pub(super) fn new(recording: Recording, sampled: bool, skipped: usize, processor: &Processor) -> Self {
+        let record = if sampled { recording.record(skipped, processor) } else { None };
+        Self { recording, sampled, record }
     }
 
-    /// The cell goes last, so that at every moment the recorder has the span open or finished.
-    pub(super) fn end(mut self: Box<Self>, at: SystemTime) {
-        self.span.end_with_timestamp(at);
+    fn ensure_recorded(&mut self, processor: &Processor) {
+        if self.record.is_none() {
+            self.record = self.recording.record(0, processor);
+        }
     }
+}
 
-    /// Ends the span, and lets `export` have its data in place of the queue. `None` if it had none.
-    pub(super) fn end_into(mut self: Box<Self>, at: SystemTime, export: impl FnOnce(Option<SpanData>)) {
-        export(Processor::intercept(|| self.span.end_with_timestamp(at)));
-    }
+/// What happens to an unsampled span when it ends.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Unsampled {
+    /// The request may still get a note.
+    #[default]
+    Keep,
+    /// It has had one.
+    Export,
+    /// It has ended without one.
+    Drop,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Members {
-    pub(super) server: Option<Box<Open>>,
-    children: Vec<Option<Box<Open>>>,
+struct State {
+    server: Option<Open>,
+    /// How many have still to end the server span: the request, and other instrumentation that started it.
+    owners: u8,
+    children: Vec<Option<Open>>,
     vacant: Vec<usize>,
-    /// From this time on, the spans here are the note's to end.
-    pub(super) interrupted: Option<SystemTime>,
+    unsampled: Unsampled,
+    kept: Kept,
+    /// Unsampled spans go in the recorder too.
+    old: bool,
+    /// From this time on, the open spans are the note's to end.
+    interrupted: Option<SystemTime>,
     /// Children that a panic closed, and when. They are the note's too, unless the handler catches it.
-    pub(super) unwound: Vec<(usize, SystemTime)>,
-    /// Other instrumentation has set attributes on the server span too.
-    pub(super) merged: bool,
+    unwound: Vec<(usize, SystemTime)>,
     /// A note that waits for the server span's end.
-    pub(super) slow: Option<Box<Note>>,
-}
-
-impl Members {
-    /// Gives the child back if the request has been interrupted already.
-    pub(super) fn add(&mut self, child: Box<Open>) -> Result<usize, (Box<Open>, SystemTime)> {
-        if let Some(at) = self.interrupted {
-            return Err((child, at));
-        }
-        let place = self.vacant.pop().unwrap_or_else(|| {
-            self.children.push(None);
-            self.children.len() - 1
-        });
-        self.children[place] = Some(child);
-        Ok(place)
-    }
-
-    pub(super) fn child(&mut self, place: usize) -> Option<&mut Open> {
-        self.children.get_mut(place)?.as_deref_mut()
-    }
-
-    pub(super) fn remove(&mut self, place: usize) -> Option<Box<Open>> {
-        let child = self.children.get_mut(place).filter(|_| self.interrupted.is_none())?.take()?;
-        // Spans mostly close in the reverse of the order they opened in.
-        if place + 1 == self.children.len() {
-            self.children.pop();
-        } else {
-            self.vacant.push(place);
-        }
-        Some(child)
-    }
-
-    pub(super) fn take_children(&mut self) -> impl Iterator<Item = Box<Open>> + use<> {
-        std::mem::take(&mut self.children).into_iter().flatten()
-    }
+    slow: Option<Box<Note>>,
 }
 
 #[derive(Debug)]
 pub(super) struct RequestSpans {
-    /// The server span's.
-    pub(super) context: SpanContext,
-    pub(super) parent: SpanId,
-    pub(super) members: SpinLock<Members>,
+    context: SpanContext,
+    parent: SpanId,
+    job: bool,
+    processor: Cow<'static, Processor>,
+    state: SpinLock<State>,
 }
 
 /// Server spans that other instrumentation started, until the layer inside it adopts them.
-static FOREIGN: Mutex<BTreeMap<[u8; 8], Weak<RequestSpans>>> = Mutex::new(BTreeMap::new());
+static OFFERED: Mutex<BTreeMap<[u8; 8], Weak<RequestSpans>>> = Mutex::new(BTreeMap::new());
 
 impl RequestSpans {
-    pub(super) fn new(server: Box<Open>, parent: SpanId) -> Arc<Self> {
-        let context = server.span.span_context().clone();
-        Arc::new(Self {
-            context,
-            parent,
-            members: SpinLock::new(Members { server: Some(server), ..Members::default() }),
-        })
+    #[inline(always)]
+    pub(super) fn new(
+        context: SpanContext,
+        parent: SpanId,
+        server: Option<Open>,
+        processor: Cow<'static, Processor>,
+        job: bool,
+    ) -> Arc<Self> {
+        let state = SpinLock::new(State { server, owners: 1, ..State::default() });
+        Arc::new(Self { context, parent, job, processor, state })
+    }
+
+    /// The server span's.
+    pub(super) fn context(&self) -> &SpanContext {
+        &self.context
+    }
+
+    pub(super) fn parent(&self) -> SpanId {
+        self.parent
+    }
+
+    pub(super) fn is_job(&self) -> bool {
+        self.job
+    }
+
+    pub(super) fn processor(&self) -> &Processor {
+        &self.processor
     }
 
     pub(super) fn offer(self: &Arc<Self>) {
-        FOREIGN.lock().insert(self.context.span_id().to_bytes(), Arc::downgrade(self));
+        OFFERED.lock().insert(self.context.span_id().to_bytes(), Arc::downgrade(self));
     }
 
-    /// The offered family whose server span is `id`. Only the first caller gets it.
-    pub(super) fn claim(id: SpanId) -> Option<Arc<Self>> {
-        FOREIGN.lock().remove(&id.to_bytes())?.upgrade()
+    /// The offered spans whose server span is `id`. Only the first caller gets them, and must end them too.
+    pub(super) fn adopt(id: SpanId) -> Option<Arc<Self>> {
+        let spans = OFFERED.lock().remove(&id.to_bytes())?.upgrade()?;
+        spans.state.lock().owners += 1;
+        Some(spans)
     }
 
-    /// Ends the children that were closed by a panic which the handler caught.
-    pub(super) fn end_unwound(&self) {
-        let mut members = self.members.lock();
-        if members.unwound.is_empty() {
+    /// The instrumentation that offered the server span has ended it.
+    pub(super) fn release(&self, at: SystemTime) {
+        OFFERED.lock().remove(&self.context.span_id().to_bytes());
+        self.end_server(at, |_| {});
+    }
+
+    /// False if the span has ended.
+    pub(super) fn change_server(&self, change: impl FnOnce(&mut Recording)) -> bool {
+        self.state.lock().server.as_mut().map(|server| change(&mut server.recording)).is_some()
+    }
+
+    /// False if the span has ended.
+    pub(super) fn change_child(&self, index: usize, change: impl FnOnce(&mut Recording)) -> bool {
+        let mut state = self.state.lock();
+        state.children.get_mut(index).and_then(Option::as_mut).map(|it| change(&mut it.recording)).is_some()
+    }
+
+    /// Returns the child's index. A child that started after the request was interrupted is given back.
+    #[inline(always)]
+    pub(super) fn add_child(
+        &self,
+        mut child: Open,
+        started: Option<SystemTime>,
+    ) -> Result<usize, Option<Box<Recording>>> {
+        let mut state = self.state.lock();
+        if let Some(at) = state.interrupted {
+            drop(state);
+            // A `tracing` span reaches the tracer when it is first entered or closed, which may be now.
+            if started.is_none_or(|started| started >= at) {
+                return Err(Some(Box::new(child.recording)));
+            }
+            if let Some(mut span) = child.recording.end(at) {
+                noted::interrupt(&mut span, at);
+                self.finished(&span, child.sampled);
+            }
+            return Err(None);
+        }
+        if state.old {
+            child.ensure_recorded(&self.processor);
+        }
+        if let Some(index) = state.vacant.pop() {
+            state.children[index] = Some(child);
+            return Ok(index);
+        }
+        // Most requests have few spans open at once, and `Vec` would start with room for four.
+        if state.children.capacity() == 0 {
+            state.children.reserve_exact(2);
+        }
+        state.children.push(Some(child));
+        Ok(state.children.len() - 1)
+    }
+
+    pub(super) fn end_child(&self, index: usize, at: SystemTime) {
+        let mut state = self.state.lock();
+        if state.interrupted.is_some() {
             return;
         }
-        let unwound = std::mem::take(&mut members.unwound);
-        let children: Vec<_> =
-            unwound.into_iter().filter_map(|(place, at)| Some((members.remove(place)?, at))).collect();
-        drop(members);
-        children.into_iter().for_each(|(child, at)| child.end(at));
+        let Some(child) = state.children.get_mut(index).and_then(Option::take) else { return };
+        // Spans mostly close in the reverse of the order they opened in.
+        if index + 1 == state.children.len() {
+            state.children.pop();
+        } else {
+            state.vacant.push(index);
+        }
+        drop(state);
+        if let Some(span) = &child.recording.end(at) {
+            self.finished(span, child.sampled);
+        }
     }
 
-    /// Ends the server span of a request that was not interrupted, after `last` has had its say.
-    pub(super) fn end_server(&self, at: SystemTime, processor: &Processor, last: impl FnOnce(&mut Span)) {
-        let mut members = self.members.lock();
-        let (interrupted, merged, slow) =
-            (members.interrupted.is_some(), members.merged, members.slow.take());
-        let Some(mut server) = members.server.take_if(|_| !interrupted) else {
-            members.slow = slow;
-            return;
-        };
-        drop(members);
-        last(&mut server.span);
-        if !merged && slow.is_none() {
-            return server.end(at);
+    pub(super) fn unwind_child(&self, index: usize, at: SystemTime) {
+        self.state.lock().unwound.push((index, at));
+    }
+
+    /// A sampled span is queued at once: the queue is in the recorder, and the worker may die at any moment.
+    fn finished(&self, span: &SpanData, sampled: bool) {
+        if sampled {
+            return self.processor.push(span);
         }
-        server.end_into(at, |span| match (slow, span) {
-            (Some(slow), span) => {
-                let mut span = noted::server_span(&slow, span);
+        let limit = self.processor.value_limit();
+        let mut bytes = Scratch::take();
+        codec::encode_scope(&span.instrumentation_scope, &mut bytes);
+        let scope_len = bytes.len();
+        codec::encode_span(span, limit, &mut bytes);
+        if FRAMING + bytes.len() > kept::LARGEST {
+            bytes.truncate(scope_len);
+            codec::encode_span(span, Some(limit.unwrap_or(SHORT_VALUE).min(SHORT_VALUE)), &mut bytes);
+        }
+        let (scope, encoded) = bytes.split_at(scope_len);
+        let mut state = self.state.lock();
+        match state.unsampled {
+            Unsampled::Keep => state.kept.push(Record { scope, span: encoded }),
+            Unsampled::Export => {
+                drop(state);
+                self.processor.push(span);
+            }
+            Unsampled::Drop => {}
+        }
+    }
+
+    /// Puts the open spans in the recorder, and from now on those that open later.
+    pub(super) fn checkpoint(&self) {
+        let state = &mut *self.state.lock();
+        if !state.old && state.server.is_some() {
+            state.old = true;
+            for open in state.children.iter_mut().flatten().chain(&mut state.server) {
+                open.ensure_recorded(&self.processor);
+            }
+        }
+    }
+
+    pub(super) fn interrupt(&self) {
+        self.state.lock().interrupted.get_or_insert_with(SystemTime::now);
+    }
+
+    /// Ends the server span of a request that was not interrupted, if the caller is its last owner.
+    #[inline]
+    pub(super) fn end_server(&self, at: SystemTime, last_change: impl FnOnce(&mut Recording)) {
+        let mut state = self.state.lock();
+        state.owners = state.owners.saturating_sub(1);
+        if state.owners > 0 || state.interrupted.is_some() {
+            return;
+        }
+        let Some(mut server) = state.server.take() else { return };
+        let (slow, unwound) = (state.slow.take(), mem::take(&mut state.unwound));
+        if slow.is_none() {
+            state.drop_unsampled();
+        }
+        drop(state);
+
+        // The handler has caught the panic that closed these.
+        for (index, at) in unwound {
+            self.end_child(index, at);
+        }
+        last_change(&mut server.recording);
+        match (server.recording.end(at), slow) {
+            (span, Some(slow)) => {
+                let mut span = noted::server_span(&slow, self.within_limit(span));
                 span.end_time = at;
-                processor.push_note(&span);
+                self.processor.push_note(&span);
             }
-            (None, Some(mut span)) if span.span_context.is_sampled() => {
-                noted::drop_repeats(&mut span);
-                processor.push(&span);
+            (Some(ref span), None) if server.sampled => self.processor.push(span),
+            _ => {}
+        }
+    }
+
+    /// Ends the server span, and exports nothing of it.
+    pub(super) fn discard(&self) {
+        let mut state = self.state.lock();
+        state.drop_unsampled();
+        let server = state.server.take();
+        drop(state);
+        if let Some(server) = server {
+            server.recording.end(SystemTime::now());
+        }
+    }
+
+    /// Exports the kept spans, and every other when it ends. The note waits for the server span's end.
+    pub(super) fn note_slow(&self, note: &mut Note) {
+        self.export_kept(note);
+        let slow = Box::new(note.clone());
+        self.state.lock().slow = Some(slow);
+        self.checkpoint();
+    }
+
+    /// Ends every open span, with the note on the server span. Unless it is `forced`, the sampler decides.
+    pub(super) fn note_end(&self, note: &mut Note, forced: bool, last_change: impl FnOnce(&mut Recording)) {
+        let mut state = self.state.lock();
+        state.interrupted.get_or_insert(note.at);
+        let (mut server, children, slow) =
+            (state.server.take(), mem::take(&mut state.children), state.slow.take());
+        let forced = forced || slow.is_some();
+        if !forced {
+            state.drop_unsampled();
+        }
+        drop(state);
+        if forced {
+            self.export_kept(note);
+        }
+
+        let export = |span: &SpanData| self.processor.encode(self.processor.resource(), span, forced);
+        let mut open = Vec::new();
+        for child in children.into_iter().flatten() {
+            let Some(mut span) = self.within_limit(child.recording.end(note.at)) else { continue };
+            if forced || child.sampled {
+                noted::interrupt(&mut span, note.at);
+                export(&span);
             }
-            (None, _) => {}
+            open.push((span.start_time, span.name.into_owned()));
+        }
+        open.sort();
+        note.open_spans = open.into_iter().map(|(_, name)| name).collect();
+
+        let _record = server.as_mut().and_then(|server| server.record.take());
+        let span = server.and_then(|mut server| {
+            last_change(&mut server.recording);
+            server.recording.end(note.at)
         });
+        if forced || self.context.is_sampled() {
+            let mut span = self.within_limit(span);
+            if let Some(slow) = slow {
+                span = Some(noted::server_span(&slow, span));
+            }
+            export(&noted::server_span(note, span));
+        }
+    }
+
+    fn export_kept(&self, note: &mut Note) {
+        let mut state = self.state.lock();
+        state.unsampled = Unsampled::Export;
+        note.spans_left_out = state.kept.left_out();
+        let records = state.kept.take();
+        drop(state);
+        self.processor.push_records(self.processor.resource(), &records, true);
+    }
+
+    /// A note's spans are queued without the limit on values, which the note's own are exempt from.
+    fn within_limit(&self, mut span: Option<SpanData>) -> Option<SpanData> {
+        if let (Some(span), Some(limit)) = (&mut span, self.processor.value_limit()) {
+            noted::cut_span(span, limit);
+        }
+        span
+    }
+}
+
+impl State {
+    /// A task that outlives the request may hold on to this state, but not to what was kept for a note.
+    fn drop_unsampled(&mut self) {
+        self.unsampled = Unsampled::Drop;
+        self.kept = Kept::default();
+        if mem::take(&mut self.old) {
+            for child in self.children.iter_mut().flatten().filter(|child| !child.sampled) {
+                child.record = None;
+            }
+        }
     }
 }
