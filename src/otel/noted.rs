@@ -114,7 +114,11 @@ fn blank(note: &Note, identity: Option<Identity<'_>>) -> SpanData {
         parent_span_id: parent.into(),
         parent_span_is_remote: parent != 0,
         span_kind: identity.map_or(SpanKind::Internal, Identity::kind),
-        name: identity.map_or("worker stuck".into(), Identity::name),
+        name: match identity {
+            Some(identity) => identity.name(),
+            None if note.cause == Cause::WorkerDied => "worker died".into(),
+            None => "worker stuck".into(),
+        },
         start_time: note.at.checked_sub(note.elapsed).unwrap_or(note.at),
         end_time: note.at,
         attributes: Vec::new(),
@@ -134,6 +138,9 @@ fn add_attributes(note: &Note, attributes: &mut Vec<KeyValue>) {
         attributes.push(KeyValue::new("lastwords.running", note.blocked));
     } else {
         attributes.push(KeyValue::new("lastwords.blocked", note.blocked));
+    }
+    if let Some(bytes) = note.worker_memory {
+        attributes.push(KeyValue::new("lastwords.worker.memory", bytes as i64));
     }
     if note.cause == Cause::Timeout && note.worker_exit.is_none() {
         attributes.push(KeyValue::new("lastwords.timeout.count", note.count as i64));

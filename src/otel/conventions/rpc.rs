@@ -128,7 +128,7 @@ impl Ending {
 
     pub(in crate::otel) fn of_note(method: &str, note: &Note) -> Self {
         let evidence = match note.cause {
-            Cause::Expired | Cause::Cancelled => Evidence::None,
+            Cause::Expired | Cause::Refused | Cause::Cancelled => Evidence::None,
             _ => Evidence::Likely,
         };
         Self {

@@ -9,6 +9,8 @@ mod recording;
 mod request;
 mod request_spans;
 mod span;
+#[cfg(test)]
+mod tests;
 mod tracer;
 
 use opentelemetry::{propagation::TextMapPropagator, trace::TracerProvider};

@@ -142,9 +142,15 @@ impl RequestSpans {
         self.end_server(at, |_| {});
     }
 
-    /// False if the span has ended.
-    pub(super) fn change_server(&self, change: impl FnOnce(&mut Recording)) -> bool {
-        self.state.lock().server.as_mut().map(|server| change(&mut server.recording)).is_some()
+    /// Whether the server span has not ended.
+    pub(super) fn is_open(&self) -> bool {
+        self.state.lock().server.is_some()
+    }
+
+    pub(super) fn change_server(&self, change: impl FnOnce(&mut Recording)) {
+        if let Some(server) = &mut self.state.lock().server {
+            change(&mut server.recording);
+        }
     }
 
     /// False if the span has ended.

@@ -65,7 +65,7 @@ impl Span {
             Place::Nowhere => {}
             Place::Alone(recording, _) => recording.apply(change),
             Place::Child(spans, index) => _ = spans.change_child(*index, |child| child.apply(change)),
-            Place::Server(spans, _) => _ = spans.change_server(|server| server.apply(change)),
+            Place::Server(spans, _) => spans.change_server(|server| server.apply(change)),
         }
     }
 
@@ -94,7 +94,7 @@ impl trace::Span for Span {
             Place::Nowhere => false,
             Place::Alone(..) => true,
             Place::Child(spans, index) => spans.change_child(*index, |_| ()),
-            Place::Server(spans, _) => spans.change_server(|_| ()),
+            Place::Server(spans, _) => spans.is_open(),
         }
     }
 

@@ -120,7 +120,7 @@ impl Tracer {
     /// A server span of other instrumentation.
     fn server(&self, builder: SpanBuilder, parent: &Context) -> Span {
         // Inside the layer, it shares the span that the request has.
-        if let Some(spans) = request::entered().filter(|spans| !spans.is_job()) {
+        if let Some(spans) = request::entered().filter(|spans| !spans.is_job() && spans.is_open()) {
             spans.change_server(|server| {
                 for attribute in builder.attributes.into_iter().flatten() {
                     server.apply(Change::Attribute(attribute));
