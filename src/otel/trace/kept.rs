@@ -21,11 +21,12 @@ impl Kept {
             self.left_out += 1;
             return;
         }
-        if self.records.is_empty() {
-            self.records.reserve(FIRST_ROOM.max(record.len().next_power_of_two()));
-        } else if self.records.len() + record.len() > ROOM {
+        if self.records.len() + record.len() > ROOM {
             self.make_room();
         }
+        // Powers of two, so that the allocation never passes the bound.
+        let room = (self.records.len() + record.len()).next_power_of_two().max(FIRST_ROOM);
+        self.records.reserve_exact(room - self.records.len());
         record.append_to(&mut self.records);
     }
 
