@@ -1,33 +1,36 @@
 //! The metrics of requests and workers.
 
+mod exporter;
+mod pipeline;
 #[cfg(test)]
 mod tests;
 
-use std::{sync::LazyLock, time::Duration};
+use std::{
+    cell::RefCell,
+    sync::{
+        LazyLock,
+        atomic::{AtomicUsize, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use http::StatusCode;
 use opentelemetry::{
-    KeyValue,
-    metrics::{Counter, Histogram, Meter, MeterProvider},
+    KeyValue, global,
+    metrics::{BoundHistogram, Counter, Histogram, Meter, MeterProvider},
 };
-use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
-use opentelemetry_sdk::{
-    Resource,
-    error::OTelSdkResult,
-    metrics::{
-        PeriodicReader, SdkMeterProvider, Temporality, data::ResourceMetrics, exporter::PushMetricExporter,
-    },
-};
+use opentelemetry_sdk::{Resource, metrics::SdkMeterProvider};
 use opentelemetry_semantic_conventions::{
-    attribute::{ERROR_TYPE, HTTP_REQUEST_METHOD, HTTP_RESPONSE_STATUS_CODE, HTTP_ROUTE, URL_SCHEME},
-    metric::{HTTP_SERVER_ACTIVE_REQUESTS, HTTP_SERVER_REQUEST_DURATION},
+    attribute::{
+        ERROR_TYPE, HTTP_REQUEST_METHOD, HTTP_RESPONSE_STATUS_CODE, HTTP_ROUTE, RPC_METHOD,
+        RPC_RESPONSE_STATUS_CODE, RPC_SYSTEM_NAME, URL_SCHEME,
+    },
+    metric::{HTTP_SERVER_ACTIVE_REQUESTS, HTTP_SERVER_REQUEST_DURATION, RPC_SERVER_CALL_DURATION},
 };
+use rustc_hash::FxHashMap;
 
-use super::{
-    conventions,
-    env::{Var, Vars},
-    otlp::{BlockingSender, Endpoint, Signal},
-};
+use self::{exporter::Exporter, pipeline::Pipeline};
+use super::{Processor, conventions, env::Vars};
 use crate::Error;
 
 /// In seconds, as the HTTP semantic conventions advise.
@@ -58,10 +61,19 @@ pub(crate) struct MeasuredCall {
     pub(crate) duration: Duration,
 }
 
-/// The instruments, and the provider that exports them.
-#[derive(Clone, Debug)]
+/// Tells one series from another without reading its labels' text: the [`Metrics`], the address and length
+/// of each label, and the status. Equal text at two addresses only makes two entries for one series.
+type SeriesKey = (usize, [(usize, usize); 4], Option<u16>);
+
+thread_local! {
+    /// Each thread looks a series up in the SDK once, which costs several times as much as recording.
+    static SERIES: RefCell<FxHashMap<SeriesKey, BoundHistogram<f64>>> = RefCell::default();
+}
+
+/// The instruments, and the providers that export them.
 pub(crate) struct Metrics {
-    provider: SdkMeterProvider,
+    id: usize,
+    pipelines: Vec<Pipeline>,
     meter: Meter,
     duration: Histogram<f64>,
     call_duration: Histogram<f64>,
@@ -70,36 +82,32 @@ pub(crate) struct Metrics {
 }
 
 impl Metrics {
-    /// `None` if metrics are not to be exported.
-    pub(crate) fn from_env(resource: &Resource) -> Result<Option<Self>, Error> {
-        Self::from_vars(resource, &Vars::from_env())
-    }
-
-    fn from_vars(resource: &Resource, vars: &Vars) -> Result<Option<Self>, Error> {
-        let Some(endpoint) = Endpoint::from_vars(Signal::Metrics, vars)? else { return Ok(None) };
-        let interval = vars.read("OTEL_METRIC_EXPORT_INTERVAL", Var::interval)?;
-        let timeout = vars.read("OTEL_METRIC_EXPORT_TIMEOUT", Var::timeout)?;
-        let temporality = vars.read("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", |var| {
-            var.choice(&[
-                ("cumulative", Temporality::Cumulative),
-                ("delta", Temporality::Delta),
-                ("lowmemory", Temporality::LowMemory),
-            ])
-        })?;
-        let exporter = Exporter {
-            sender: BlockingSender::new(endpoint, timeout.unwrap_or(Duration::from_secs(30)))?,
-            temporality: temporality.unwrap_or_default(),
+    /// `None` if metrics are not to be exported. It sets OpenTelemetry's global meter provider, to one
+    /// apart from ours: a callback of the application's that blocks or panics stops its whole provider.
+    pub(crate) fn from_vars(
+        resource: &Resource,
+        vars: &Vars,
+        processor: &Processor,
+    ) -> Result<Option<Self>, Error> {
+        let (Some(ours), Some(theirs)) =
+            (Exporter::from_vars(vars, Some(processor.clone()))?, Exporter::from_vars(vars, None)?)
+        else {
+            return Ok(None);
         };
-        let reader = PeriodicReader::builder(exporter)
-            .with_interval(interval.unwrap_or(Duration::from_secs(60)))
-            .build();
-        Ok(Some(Self::new(
-            SdkMeterProvider::builder().with_resource(resource.clone()).with_reader(reader).build(),
-        )))
+        let global = theirs.provider(resource);
+        global::set_meter_provider(global.clone());
+        let mut metrics = Self::on(ours.provider(resource), Some(ours));
+        metrics.pipelines.push(Pipeline::new("the application's", global, Some(theirs)));
+        Ok(Some(metrics))
     }
 
     /// Records to a provider of the user's own.
     pub(crate) fn new(provider: SdkMeterProvider) -> Self {
+        Self::on(provider, None)
+    }
+
+    fn on(provider: SdkMeterProvider, exporter: Option<Exporter>) -> Self {
+        static COUNT: AtomicUsize = AtomicUsize::new(0);
         let meter = provider.meter_with_scope(conventions::scope());
         Self {
             duration: meter
@@ -109,7 +117,7 @@ impl Metrics {
                 .with_boundaries(BUCKETS.into())
                 .build(),
             call_duration: meter
-                .f64_histogram("rpc.server.call.duration")
+                .f64_histogram(RPC_SERVER_CALL_DURATION)
                 .with_description("Duration of incoming remote procedure calls.")
                 .with_unit("s")
                 .with_boundaries(BUCKETS.into())
@@ -125,49 +133,40 @@ impl Metrics {
                 .with_unit("{exit}")
                 .build(),
             meter,
-            provider,
+            // Relaxed: a plain counter.
+            id: COUNT.fetch_add(1, Ordering::Relaxed),
+            pipelines: vec![Pipeline::new("lastwords'", provider, exporter)],
         }
     }
 
-    pub(crate) fn provider(&self) -> &SdkMeterProvider {
-        &self.provider
-    }
-
-    /// Allocates only for a combination of labels not seen before.
+    /// Allocates only for a combination of labels that this thread has not seen.
     pub(crate) fn request(&self, request: &Measured) {
-        let unused = || KeyValue::new("", false);
-        let mut labels = [
-            KeyValue::new(HTTP_REQUEST_METHOD, request.method),
-            KeyValue::new(URL_SCHEME, request.scheme),
-            unused(),
-            unused(),
-            unused(),
-        ];
-        let mut len = 2;
-        let mut add = |label| {
-            labels[len] = label;
-            len += 1;
-        };
-        if let Some(route) = request.route {
-            add(KeyValue::new(HTTP_ROUTE, route));
-        }
-        if let Some(status) = request.status {
-            add(KeyValue::new(HTTP_RESPONSE_STATUS_CODE, i64::from(status)));
-        }
-        if let Some(error) = request.error.or_else(|| server_error(request.status?)) {
-            add(KeyValue::new(ERROR_TYPE, error));
-        }
-        self.duration.record(request.duration.as_secs_f64(), &labels[..len]);
+        let Measured { method, scheme, route, status, error, duration } = *request;
+        let key = (self.id, [Some(method), Some(scheme), route, error].map(identity), status);
+        record(&self.duration, key, duration, || {
+            let mut labels =
+                vec![KeyValue::new(HTTP_REQUEST_METHOD, method), KeyValue::new(URL_SCHEME, scheme)];
+            labels.extend(route.map(|route| KeyValue::new(HTTP_ROUTE, route)));
+            labels.extend(status.map(|status| KeyValue::new(HTTP_RESPONSE_STATUS_CODE, i64::from(status))));
+            labels.extend(
+                error.or_else(|| server_error(status?)).map(|error| KeyValue::new(ERROR_TYPE, error)),
+            );
+            labels
+        });
     }
 
     /// For a gRPC call, in place of [`request`](Self::request).
     #[allow(dead_code)]
     pub(crate) fn call(&self, call: &MeasuredCall) {
-        let mut labels =
-            vec![KeyValue::new("rpc.system.name", "grpc"), KeyValue::new("rpc.method", call.method)];
-        labels.extend(call.status.map(|status| KeyValue::new("rpc.response.status_code", status)));
-        labels.extend(call.error.map(|error| KeyValue::new(ERROR_TYPE, error)));
-        self.call_duration.record(call.duration.as_secs_f64(), &labels);
+        let MeasuredCall { method, status, error, duration } = *call;
+        // No HTTP request lacks a scheme, so the keys of the two histograms differ.
+        let key = (self.id, [Some(method), None, status, error].map(identity), None);
+        record(&self.call_duration, key, duration, || {
+            let mut labels = vec![KeyValue::new(RPC_SYSTEM_NAME, "grpc"), KeyValue::new(RPC_METHOD, method)];
+            labels.extend(status.map(|status| KeyValue::new(RPC_RESPONSE_STATUS_CODE, status)));
+            labels.extend(error.map(|error| KeyValue::new(ERROR_TYPE, error)));
+            labels
+        });
     }
 
     pub(crate) fn timeout(&self, route: Option<&'static str>) {
@@ -178,37 +177,71 @@ impl Metrics {
         self.worker_exits.add(1, &[KeyValue::new("reason", reason)]);
     }
 
-    /// Reports the requests in flight by method, asking `count` at each export: requests pay nothing.
+    /// Reports the requests in flight by method and scheme, asking `count` at each export: requests pay nothing.
     pub(crate) fn observe_active(
         &self,
-        count: impl Fn() -> Vec<(&'static str, i64)> + Send + Sync + 'static,
+        count: impl Fn() -> Vec<((&'static str, &'static str), i64)> + Send + Sync + 'static,
     ) {
         self.meter
             .i64_observable_up_down_counter(HTTP_SERVER_ACTIVE_REQUESTS)
             .with_description("Number of active HTTP server requests.")
             .with_unit("{request}")
             .with_callback(move |observer| {
-                for (method, active) in count() {
-                    observer.observe(active, &[KeyValue::new(HTTP_REQUEST_METHOD, method)]);
+                for ((method, scheme), active) in count() {
+                    observer.observe(
+                        active,
+                        &[KeyValue::new(HTTP_REQUEST_METHOD, method), KeyValue::new(URL_SCHEME, scheme)],
+                    );
                 }
             })
             .build();
     }
 
-    /// Reports the spans given up so far, asking `total` at each export.
-    pub(crate) fn observe_lost(&self, total: impl Fn() -> u64 + Send + Sync + 'static) {
+    /// Reports the spans given up so far, asking `processor` at each export.
+    pub(crate) fn observe_lost(&self, processor: Processor) {
+        // A provider of the user's own does not say when it has exported.
+        let confirm = self.pipelines[0].is_users_own();
         self.meter
             .u64_observable_counter("lastwords.spans.lost")
             .with_description("Spans that were given up without being delivered.")
             .with_unit("{span}")
-            .with_callback(move |observer| observer.observe(total(), &[]))
+            .with_callback(move |observer| {
+                observer.observe(processor.observe_lost(), &[]);
+                if confirm {
+                    processor.confirm_lost_reported();
+                }
+            })
             .build();
     }
 
-    /// Exports now, and blocks until that has ended.
-    pub(crate) fn flush(&self) {
-        // The exporter has logged any failure, with a reason that this result lacks.
-        let _ = self.provider.force_flush();
+    /// Starts an export. The result waits for it, until `deadline` at most.
+    pub(crate) fn begin_flush(&self, deadline: Instant) -> impl FnOnce() {
+        let waits: Vec<_> = self.pipelines.iter().map(|pipeline| pipeline.begin_flush(deadline)).collect();
+        move || {
+            for wait in waits {
+                wait();
+            }
+        }
+    }
+}
+
+fn identity(label: Option<&'static str>) -> (usize, usize) {
+    label.map_or((0, 0), |label| (label.as_ptr().addr(), label.len()))
+}
+
+fn record(
+    histogram: &Histogram<f64>,
+    key: SeriesKey,
+    duration: Duration,
+    labels: impl Fn() -> Vec<KeyValue>,
+) {
+    let seconds = duration.as_secs_f64();
+    let recorded = SERIES.try_with(|series| {
+        series.borrow_mut().entry(key).or_insert_with(|| histogram.bind(&labels())).record(seconds);
+    });
+    // The thread is ending.
+    if recorded.is_err() {
+        histogram.record(seconds, &labels());
     }
 }
 
@@ -218,29 +251,4 @@ fn server_error(status: u16) -> Option<&'static str> {
         LazyLock::new(|| (500..600).flat_map(StatusCode::from_u16).collect());
     let index = status.checked_sub(500)?;
     CODES.get(usize::from(index)).map(StatusCode::as_str)
-}
-
-struct Exporter {
-    sender: BlockingSender,
-    temporality: Temporality,
-}
-
-impl PushMetricExporter for Exporter {
-    async fn export(&self, metrics: &ResourceMetrics) -> OTelSdkResult {
-        // Blocking is fine: the reader polls this on a thread of its own.
-        self.sender.send(&ExportMetricsServiceRequest::from(metrics));
-        Ok(())
-    }
-
-    fn force_flush(&self) -> OTelSdkResult {
-        Ok(())
-    }
-
-    fn shutdown_with_timeout(&self, _: Duration) -> OTelSdkResult {
-        Ok(())
-    }
-
-    fn temporality(&self) -> Temporality {
-        self.temporality
-    }
 }

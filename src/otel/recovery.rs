@@ -8,17 +8,23 @@ use std::{
 use opentelemetry::trace::SpanId;
 
 use super::{Processor, codec, noted};
-use crate::recorder::{recovery::Recovered, spans};
+use crate::{
+    recorder::{
+        recovery::Recovered,
+        spans::{self, LossRecord},
+    },
+    util::log,
+};
 
 /// Queues the worker's finished spans as they are, and its open ones as ended by its death. Takes out
-/// of `remains` the notes of requests that turn out to have finished, and names the others' open spans.
-pub(super) fn speak_for(remains: &mut Recovered, processor: &Processor) {
-    let resource: Arc<[u8]> = match codec::decode_resource(&remains.resource) {
-        Some(_) if !remains.resource.is_empty() => remains.resource.as_slice().into(),
+/// of `recovered` the notes of requests that turn out to have finished, and names the others' open spans.
+pub(super) fn export(recovered: &mut Recovered, processor: &Processor) {
+    let resource: Arc<[u8]> = match codec::decode_resource(&recovered.resource) {
+        Some(_) if !recovered.resource.is_empty() => recovered.resource.as_slice().into(),
         _ => processor.resource().clone(),
     };
     let mut finished = HashSet::new();
-    for (records, note) in &remains.finished {
+    for (records, note) in &recovered.finished {
         // One damaged span would make the collector refuse its whole batch.
         for (record, span) in
             spans::records(records).filter_map(|it| Some((it, codec::decode_span(it.scope, it.span)?)))
@@ -27,20 +33,27 @@ pub(super) fn speak_for(remains: &mut Recovered, processor: &Processor) {
             processor.push_record(&resource, record, *note);
         }
     }
-    let open = remains
+    let records = recovered.finished.iter().flat_map(|(records, _)| spans::records(records));
+    if let Some(lost) = records.into_iter().find_map(LossRecord::read) {
+        log::warn(format!(
+            "that worker lost {lost} spans, which it could not report in lastwords.spans.lost"
+        ));
+        processor.add_lost_by_worker(lost);
+    }
+    let open = recovered
         .open
         .iter()
-        .flat_map(|cell| spans::records(cell))
+        .flat_map(|open| spans::records(open))
         .filter_map(|it| codec::decode_span(it.scope, it.span));
     let mut open: HashMap<_, _> = open.map(|span| (span.span_context.span_id(), span)).collect();
     open.retain(|id, _| !finished.contains(id));
-    remains.notes.retain(|note| note.ids().is_none_or(|ids| !finished.contains(&ids.span.into())));
+    recovered.notes.retain(|note| note.ids().is_none_or(|ids| !finished.contains(&ids.span.into())));
 
     let mut children: HashMap<SpanId, Vec<SpanId>> = HashMap::new();
     for (id, span) in &open {
         children.entry(span.parent_span_id).or_default().push(*id);
     }
-    for note in &mut remains.notes {
+    for note in &mut recovered.notes {
         let server = note.ids().map_or(SpanId::INVALID, |ids| ids.span.into());
         let mut parents = Vec::from_iter((server != SpanId::INVALID).then_some(server));
         while let Some(parent) = parents.pop() {
@@ -51,7 +64,7 @@ pub(super) fn speak_for(remains: &mut Recovered, processor: &Processor) {
         processor.encode(&resource, &noted::server_span(note, open.remove(&server)), true);
     }
     for mut span in open.into_values() {
-        noted::interrupt(&mut span, remains.at);
+        noted::interrupt(&mut span, recovered.at);
         processor.encode(&resource, &span, true);
     }
     processor.hurry();

@@ -5,7 +5,7 @@ use std::{
     fmt,
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering},
+        atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Instant,
 };
@@ -16,7 +16,9 @@ use tracing::Subscriber;
 use tracing_subscriber::{Layer, registry::LookupSpan};
 
 use super::{
-    Processor, Tracer, env,
+    Processor, Tracer,
+    env::{self, Vars},
+    export::Flusher,
     logs::Logs,
     metrics::Metrics,
     noted,
@@ -30,10 +32,7 @@ use crate::{
         sink::{Delivery, Peer, Sink, Trace, UNATTACHED},
         table,
     },
-    util::{
-        log,
-        sync::{Detached, Mutex},
-    },
+    util::{log, sync::Mutex},
 };
 
 /// Sets up OTLP export of traces, metrics and logs from the standard `OTEL_*` variables.
@@ -42,19 +41,24 @@ use crate::{
 /// `tracing` subscriber: add [`Telemetry::layer`] to yours. It needs no runtime.
 ///
 /// # Errors
-/// If a variable cannot be used. The message names it.
+/// If an endpoint, a header or a certificate cannot be read. The message names the variable. Any other
+/// value that cannot be used is logged, and its default applies.
 pub fn from_env() -> Result<Telemetry, Error> {
-    global::set_text_map_propagator(env::propagator()?);
-    if env::disabled()? {
-        return Ok(Telemetry::of(None, None));
+    let vars = Vars::from_env();
+    global::set_text_map_propagator(env::propagator(&vars));
+    if env::disabled(&vars) {
+        return Ok(Telemetry::of(None, None, None));
     }
-    let (resource, processor) = (env::resource(), Processor::from_env()?);
-    let (metrics, logs) = (Metrics::from_env(&resource)?, Logs::from_env(&resource)?);
-    let provider =
-        SdkTracerProvider::builder().with_resource(resource).with_span_processor(processor.clone()).build();
-    let tracing = Tracing::new(provider, processor, env::propagator()?, metrics);
-    tracing.metrics.iter().for_each(|metrics| global::set_meter_provider(metrics.provider().clone()));
-    Ok(Telemetry::of(Some(tracing), logs))
+    let (resource, processor) = (env::resource(&vars), Processor::from_env()?);
+    let (metrics, logs) =
+        (Metrics::from_vars(&resource, &vars, &processor)?, Logs::from_vars(&resource, &vars)?);
+    let provider = SdkTracerProvider::builder()
+        .with_resource(resource)
+        .with_sampler(env::sampler(&vars))
+        .with_span_limits(env::span_limits(&vars))
+        .with_span_processor(processor.clone())
+        .build();
+    Ok(Telemetry::of(Some(Tracing::new(provider, processor, env::propagator(&vars), metrics)), logs, None))
 }
 
 /// Where a process's spans, metrics and logs go. Clones are the same.
@@ -66,7 +70,11 @@ pub(super) struct Inner {
     /// `None` under `OTEL_SDK_DISABLED`.
     pub(super) tracing: Option<&'static Tracing>,
     logs: Option<Logs>,
+    /// Flushes the other processors of a tracer provider of the user's own.
+    other_processors: Option<Flusher>,
     attached: AtomicBool,
+    /// The workers that have it and have not flushed. The last one's flush shuts a user's exporter down.
+    workers: AtomicUsize,
 }
 
 impl Telemetry {
@@ -101,16 +109,25 @@ impl Telemetry {
                     .to_owned(),
             ));
         }
-        Ok(Self::of(Some(Tracing::new(provider, processor, propagator, meters.map(Metrics::new))), None))
+        let tracing = Tracing::new(provider, processor, propagator, meters.map(Metrics::new));
+        let others = Flusher::start(|| Processor::sitting_out(|| tracing.provider.force_flush()));
+        Ok(Self::of(Some(tracing), None, Some(others)))
     }
 
-    fn of(tracing: Option<&'static Tracing>, logs: Option<Logs>) -> Self {
+    fn of(tracing: Option<&'static Tracing>, logs: Option<Logs>, other_processors: Option<Flusher>) -> Self {
+        log::start();
         if let Some(tracing) = &tracing {
             global::set_tracer_provider(Provider(tracing.provider.clone(), tracing.processor.clone()));
-            // Relaxed here and for `attached`: they guard no other memory.
+            // Relaxed here and for `attached` and `workers`: they guard no other memory.
             UNATTACHED.fetch_add(1, Ordering::Relaxed);
         }
-        Self(Arc::new(Inner { attached: AtomicBool::new(tracing.is_none()), tracing, logs }))
+        Self(Arc::new(Inner {
+            attached: AtomicBool::new(tracing.is_none()),
+            workers: AtomicUsize::new(0),
+            tracing,
+            logs,
+            other_processors,
+        }))
     }
 
     /// A `tracing` layer that exports the application's events as OpenTelemetry logs. Give it a filter.
@@ -133,6 +150,8 @@ impl Telemetry {
         self.start();
         if self.0.tracing.is_some() && !worker.group().set_sink(self.0.clone()) {
             log::warn("this worker has telemetry already, and keeps it".to_owned());
+        } else {
+            self.0.workers.fetch_add(1, Ordering::Relaxed);
         }
     }
 
@@ -145,23 +164,22 @@ impl Telemetry {
         };
         UNATTACHED.fetch_sub(1, Ordering::Relaxed);
         tracing.processor.use_recorder();
-        if let Some(logs) = self.0.logs.clone() {
-            log::set_mirror(Arc::new(move |level, text, ids| {
-                logs.emit(level, text, ids.map(|ids| (ids.trace.into(), ids.span.into())));
-            }));
+        if let Some(logs) = &self.0.logs {
+            logs.export_own_records();
         }
         if let Some(metrics) = &tracing.metrics {
-            let processor = tracing.processor.clone();
-            metrics.observe_lost(move || processor.lost());
+            metrics.observe_lost(tracing.processor.clone());
             // A method that has been seen goes on being reported, as zero.
             let active = Mutex::new(BTreeMap::new());
             metrics.observe_active(move || {
                 let mut active = active.lock();
-                active.values_mut().for_each(|count| *count = 0);
+                for count in active.values_mut() {
+                    *count = 0;
+                }
                 for method in table::survey(|_, entry| {
                     (entry.is_open() && entry.trace.is_some()).then(|| entry.card.method())
                 }) {
-                    *active.entry(METHODS[method]).or_insert(0) += 1;
+                    *active.entry((METHODS[method], "http")).or_insert(0) += 1;
                 }
                 active.clone().into_iter().collect()
             });
@@ -191,26 +209,34 @@ impl Sink for Inner {
     }
 
     fn count_exit(&self, reason: &'static str) {
-        self.tracing().metrics.iter().for_each(|metrics| metrics.worker_exit(reason));
+        if let Some(metrics) = &self.tracing().metrics {
+            metrics.worker_exit(reason);
+        }
     }
 
     #[cfg(feature = "supervisor")]
-    fn inherit(&self, remains: &mut crate::recorder::recovery::Recovered) {
-        super::recovery::speak_for(remains, &self.tracing().processor);
+    fn inherit(&self, recovered: &mut crate::recorder::recovery::Recovered) {
+        super::recovery::export(recovered, &self.tracing().processor);
     }
 
     /// The three signals go out side by side, so that none takes another's time.
-    fn flush(&self, deadline: Instant, heir: bool) -> Delivery {
-        let Tracing { provider, processor, metrics, .. } = self.tracing();
-        let (provider, metrics, logs) = (provider.clone(), metrics.clone(), self.logs.clone());
-        let others = [
-            // For the provider's other processors; ours does nothing on such a thread.
-            Detached::start("flush", move || Processor::sitting_out(|| drop(provider.force_flush()))),
-            Detached::start("flush", move || metrics.iter().for_each(Metrics::flush)),
-            Detached::start("flush", move || logs.iter().for_each(Logs::flush)),
-        ];
-        let delivery = processor.flush(deadline, heir);
-        others.iter().for_each(|work| drop(work.wait(deadline)));
+    fn flush(&self, deadline: Instant, handover: bool) -> Delivery {
+        let Tracing { processor, metrics, .. } = self.tracing();
+        // The supervisor counts no workers, and its one flush is its last.
+        let last = self.workers.fetch_sub(1, Ordering::Relaxed) <= 1;
+        let others = self.other_processors.as_ref().map(Flusher::begin);
+        let wait_for_metrics = metrics.as_ref().map(|metrics| metrics.begin_flush(deadline));
+        let wait_for_logs = self.logs.as_ref().map(|logs| logs.begin_flush(deadline));
+        let delivery = processor.flush(deadline, handover, last);
+        if let Some(wait) = wait_for_metrics {
+            wait();
+        }
+        if let Some(wait) = wait_for_logs {
+            wait();
+        }
+        if let Some(others) = others {
+            let _ = others.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+        }
         delivery
     }
 }

@@ -29,7 +29,6 @@ impl Record<'_> {
     }
 
     /// Adds this record to a run that [`records`] can read.
-    #[allow(dead_code)]
     pub(crate) fn append_to(&self, run: &mut Vec<u8>) {
         run.extend_from_slice(&(self.scope.len() as u32).to_le_bytes());
         run.extend_from_slice(&(self.span.len() as u32).to_le_bytes());
@@ -86,7 +85,9 @@ pub(crate) struct Cell(Option<Block>);
 impl Cell {
     /// `None` if the recorder is full, or the record is longer than [`CELL_ROOM`].
     pub(crate) fn new(record: Record<'_>) -> Option<Self> {
-        (record.len() <= CELL_ROOM).then_some(())?;
+        if record.len() > CELL_ROOM {
+            return None;
+        }
         let grow = |idle: &mut Vec<Block>| {
             let page = super::page(Holds::Cells).unwrap_or_default();
             idle.extend(page.rchunks_exact_mut(CELL_WORDS).map(Block::over));
@@ -100,9 +101,14 @@ impl Cell {
 
 impl Drop for Cell {
     fn drop(&mut self) {
-        self.0.iter_mut().for_each(|block| block.publish(0));
+        if let Some(block) = &mut self.0 {
+            block.publish(0);
+        }
         let _ = CELLS.try_with(|cells| self.0.take().map(|block| cells.borrow_mut().give(block)));
-        self.0.take().into_iter().for_each(|block| IDLE_CELLS.give(block));
+        // The thread is ending, and its cache is gone.
+        if let Some(block) = self.0.take() {
+            IDLE_CELLS.give(block);
+        }
     }
 }
 
@@ -113,7 +119,7 @@ pub(crate) struct Page {
     start: usize,
     end: usize,
     /// Whether its spans belong to notes.
-    pub(crate) notes: bool,
+    notes: bool,
 }
 
 const OFFSET_BITS: u32 = 31;
@@ -131,6 +137,11 @@ impl Page {
         let shared = (len <= PAGE_ROOM).then(|| super::page(Holds::Spans)).flatten();
         let block = shared.map_or_else(|| Block::on_heap(len.max(PAGE_ROOM)), Block::over);
         Self { block, start: 0, end: 0, notes: false }
+    }
+
+    /// For an empty page: whether the spans that it is about to get belong to notes.
+    pub(crate) fn set_notes(&mut self, notes: bool) {
+        self.notes = notes;
     }
 
     pub(crate) fn is_shared(&self) -> bool {
@@ -159,7 +170,8 @@ impl Page {
     pub(crate) fn forget(&mut self, len: usize) {
         self.start += len;
         if self.start == self.end {
-            (self.start, self.end) = (0, 0);
+            self.start = 0;
+            self.end = 0;
         }
         self.publish();
     }
@@ -167,5 +179,42 @@ impl Page {
     fn publish(&mut self) {
         let notes = u64::from(self.notes) << (2 * OFFSET_BITS);
         self.block.publish(self.start as u64 | (self.end as u64) << OFFSET_BITS | notes);
+    }
+}
+
+/// In place of a scope, this marks the record of a [`LossRecord`]. It is no valid protobuf, so a reader
+/// that does not know it skips the record.
+const LOSS_MARK: &[u8] = b"\0lost";
+
+/// How many spans are lost, and in no metric, if this process ends now. It is a page with one record.
+#[derive(Debug)]
+pub(crate) struct LossRecord {
+    page: Page,
+    count: u64,
+}
+
+impl LossRecord {
+    /// `None` without a recorder.
+    pub(crate) fn new() -> Option<Self> {
+        let block = Block::over(super::page(Holds::Spans)?);
+        Some(Self { page: Page { block, start: 0, end: 0, notes: false }, count: 0 })
+    }
+
+    #[inline]
+    pub(crate) fn set(&mut self, count: u64) {
+        if count != self.count {
+            self.count = count;
+            // Written over the old record, so that a death at any moment leaves a count.
+            let record = Record { scope: LOSS_MARK, span: &count.to_le_bytes() };
+            record.write(&mut self.page.block.body_mut()[..record.len()]);
+            self.page.end = if count == 0 { 0 } else { record.len() };
+            self.page.publish();
+        }
+    }
+
+    /// The count, if `record` is one.
+    #[cfg(feature = "supervisor")]
+    pub(crate) fn read(record: Record<'_>) -> Option<u64> {
+        record.span.try_into().ok().filter(|_| record.scope == LOSS_MARK).map(u64::from_le_bytes)
     }
 }

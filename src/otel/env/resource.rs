@@ -11,7 +11,7 @@ use opentelemetry_sdk::{
 use opentelemetry_semantic_conventions::resource::{PROCESS_PID, SERVICE_INSTANCE_ID, SERVICE_NAME};
 
 use super::{Vars, pairs};
-use crate::{Error, util::log};
+use crate::config::ROLE;
 
 /// A random UUID. Without one, the cumulative metrics of two workers would be the same series.
 static INSTANCE_ID: LazyLock<String> = LazyLock::new(|| {
@@ -23,9 +23,9 @@ static INSTANCE_ID: LazyLock<String> = LazyLock::new(|| {
 });
 
 /// This process's resource.
-pub(crate) fn resource() -> Resource {
+pub(crate) fn resource(vars: &Vars) -> Resource {
     // A worker is executed through a descriptor, so only `argv[0]` is the same as in its supervisor.
-    resource_from(&Vars::from_env(), Path::new(&std::env::args_os().next().unwrap_or_default()))
+    resource_from(vars, Path::new(&std::env::args_os().next().unwrap_or_default()))
 }
 
 /// The SDK's own detector for these variables is not used: it does not percent-decode.
@@ -34,25 +34,27 @@ pub(super) fn resource_from(vars: &Vars, program: &Path) -> Resource {
         Some(name) => format!("unknown_service:{}", name.display()),
         None => "unknown_service".to_owned(),
     };
-    let attributes = vars.read("OTEL_RESOURCE_ATTRIBUTES", |var| {
-        pairs(var.value)
-            .map(|pair| pair.map(|(key, value)| KeyValue::new(key, value)))
-            .collect::<Option<Vec<_>>>()
-            .ok_or_else(|| var.refuse("expected key=value pairs between commas"))
-    });
-    let name = vars.read("OTEL_SERVICE_NAME", |var| Ok(KeyValue::new(SERVICE_NAME, var.value.to_owned())));
+    let mut attributes = vars
+        .read(&["OTEL_RESOURCE_ATTRIBUTES"], |var| {
+            let pairs: Option<Vec<_>> = pairs(var.value).collect();
+            pairs.ok_or_else(|| var.refuse("expected key=value pairs between commas"))
+        })
+        .unwrap_or_default();
+    // Every worker inherits the id that was given to the supervisor, and their series must not collide.
+    if vars.read(&[ROLE], |_| Ok(())).is_some() {
+        for (_, id) in attributes.iter_mut().filter(|(key, _)| key == SERVICE_INSTANCE_ID) {
+            *id = format!("{id}-{}", std::process::id());
+        }
+    }
+    let name = vars.read(&["OTEL_SERVICE_NAME"], |var| Ok(KeyValue::new(SERVICE_NAME, var.value.to_owned())));
 
     // Later entries win.
     Resource::builder_empty()
         .with_detector(Box::new(TelemetryResourceDetector))
         .with_service_name(unnamed)
         .with_attribute(KeyValue::new(SERVICE_INSTANCE_ID, INSTANCE_ID.as_str()))
-        .with_attributes(or_warn(attributes).unwrap_or_default())
-        .with_attributes(or_warn(name))
+        .with_attributes(attributes.into_iter().map(|(key, value)| KeyValue::new(key, value)))
+        .with_attributes(name)
         .with_attribute(KeyValue::new(PROCESS_PID, i64::from(std::process::id())))
         .build()
-}
-
-fn or_warn<T>(read: Result<Option<T>, Error>) -> Option<T> {
-    read.inspect_err(|error| log::warn(format!("ignoring {error}"))).ok().flatten()
 }

@@ -4,17 +4,30 @@ use std::{collections::HashMap, ffi::OsString, fmt, time::Duration};
 
 use percent_encoding::percent_decode_str;
 
-use crate::Error;
+use crate::{
+    Error,
+    util::{log, sync::Mutex},
+};
 
 /// The most that the specification asks for, almost 25 days; safe to add to any `Instant`.
 const LONGEST: Duration = Duration::from_millis(i32::MAX as u64);
 
-/// A copy of the `OTEL_*` variables, so that tests can supply their own.
+/// Several signals read the same variable, and one warning is enough.
+pub(crate) fn warn_once(warning: String) {
+    static WARNED: Mutex<Vec<String>> = Mutex::new(Vec::new());
+    let mut warned = WARNED.lock();
+    if !warned.contains(&warning) {
+        warned.push(warning.clone());
+        log::warn(warning);
+    }
+}
+
+/// A copy of the environment, so that tests can supply their own.
 pub(crate) struct Vars(HashMap<OsString, OsString>);
 
 impl Vars {
     pub(crate) fn from_env() -> Self {
-        Self(std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"OTEL_")).collect())
+        Self(std::env::vars_os().collect())
     }
 
     #[cfg(test)]
@@ -23,7 +36,7 @@ impl Vars {
     }
 
     /// The variable, trimmed, unless it is unset or empty.
-    pub(crate) fn get(&self, name: &str) -> Result<Option<Var<'_>>, Error> {
+    fn get(&self, name: &str) -> Result<Option<Var<'_>>, Error> {
         let Some((name, value)) = self.0.get_key_value(std::ffi::OsStr::new(name)) else { return Ok(None) };
         let name = name.to_str().unwrap_or_default();
         // The value is not shown: it may be a secret.
@@ -31,18 +44,22 @@ impl Vars {
         Ok((!value.is_empty()).then_some(Var { name, value }))
     }
 
-    /// The first of these that is set.
-    pub(crate) fn first(&self, names: &[&str]) -> Result<Option<Var<'_>>, Error> {
-        names.iter().find_map(|name| self.get(name).transpose()).transpose()
+    /// The first of these that is set, for a value that has no default to fall back on.
+    pub(crate) fn first(&self, names: &[impl AsRef<str>]) -> Result<Option<Var<'_>>, Error> {
+        names.iter().find_map(|name| self.get(name.as_ref()).transpose()).transpose()
     }
 
-    /// Parses the variable, if it is set.
+    /// The first of these that is set and can be parsed. One that cannot is ignored with a warning, as
+    /// the specification says.
     pub(crate) fn read<'a, T>(
         &'a self,
-        name: &str,
-        parse: impl FnOnce(&Var<'a>) -> Result<T, Error>,
-    ) -> Result<Option<T>, Error> {
-        self.get(name)?.as_ref().map(parse).transpose()
+        names: &[impl AsRef<str>],
+        parse: impl Fn(&Var<'a>) -> Result<T, Error>,
+    ) -> Option<T> {
+        names.iter().find_map(|name| {
+            let value = self.get(name.as_ref()).transpose()?.and_then(|var| parse(&var));
+            value.inspect_err(|error| warn_once(format!("ignoring {error}"))).ok()
+        })
     }
 }
 
@@ -56,6 +73,10 @@ impl Var<'_> {
     /// An error that shows the value.
     pub(crate) fn refuse(&self, problem: impl fmt::Display) -> Error {
         Error::setting(self.name, self.value, problem)
+    }
+
+    pub(crate) fn needs_feature(&self, feature: &str) -> Error {
+        self.refuse(format_args!("this build lacks lastwords' Cargo feature {feature}"))
     }
 
     /// One of `choices`, in any letter case.

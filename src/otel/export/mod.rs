@@ -1,13 +1,21 @@
-//! The one export queue, as a span processor.
+//! The queue of spans, as a span processor, and the sending that logs and metrics share with it.
 
-mod pump;
+mod destination;
+mod flusher;
 mod queue;
+mod retry;
+mod runtime;
 mod scratch;
+mod sender;
+mod truncate;
 
 use std::{
     cell::Cell,
     fmt,
-    sync::{Arc, OnceLock},
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
     time::{Duration, Instant},
 };
 
@@ -19,10 +27,20 @@ use opentelemetry_sdk::{
 };
 use opentelemetry_semantic_conventions::attribute::PROCESS_PID;
 
-use self::pump::{Destination, Pump};
-pub(super) use self::{pump::is_exporting, scratch::Scratch};
+use self::{
+    destination::{Exporter, Spans},
+    queue::Queue,
+};
+pub(super) use self::{
+    flusher::Flusher,
+    retry::Retries,
+    runtime::{is_exporting, runtime},
+    scratch::Scratch,
+    sender::{Backlog, Destination, MAX_BATCH_BYTES, Sender},
+};
 use super::{
-    codec, env,
+    codec,
+    env::{self, Batching, Vars},
     otlp::{Endpoint, Signal},
 };
 use crate::{
@@ -41,9 +59,14 @@ pub struct Processor(Arc<Inner>);
 
 struct Inner {
     /// `None` when traces are not exported.
-    pump: Option<Arc<Pump>>,
+    export: Option<(Arc<Sender<Queue>>, Arc<Spans>)>,
     resource: OnceLock<Arc<[u8]>>,
     value_limit: Option<usize>,
+    // Relaxed for both: plain counters.
+    /// The spans that departed workers lost and could not report.
+    lost_by_workers: AtomicU64,
+    /// This process's own lost spans, when the metric last asked.
+    lost_observed: AtomicU64,
 }
 
 enum Interception {
@@ -61,23 +84,38 @@ impl Processor {
     /// A processor that hands its batches to `exporter`, on a thread and a runtime of its own.
     ///
     /// # Errors
-    /// If an `OTEL_BSP_*` variable cannot be used.
+    /// If that runtime cannot be started.
     pub fn new(exporter: impl SpanExporter + 'static) -> Result<Self, Error> {
-        Self::to(Some(Destination::exporter(exporter)))
+        let vars = Vars::from_env();
+        Self::to(Some(Spans::Exporter(Exporter::new(exporter, batching(&vars).export_timeout)?)), &vars)
     }
 
     /// A processor that sends OTLP as the `OTEL_EXPORTER_OTLP_*` variables say.
     ///
     /// # Errors
-    /// If a variable cannot be used. The message names it.
+    /// If an endpoint, a header or a certificate cannot be read. The message names the variable.
     pub fn from_env() -> Result<Self, Error> {
-        Self::to(Endpoint::from_env(Signal::Traces)?.map(Destination::Otlp))
+        let vars = Vars::from_env();
+        Self::to(Endpoint::from_vars(Signal::Traces, &vars)?.map(Spans::Otlp), &vars)
     }
 
-    fn to(destination: Option<Destination>) -> Result<Self, Error> {
-        let (batching, value_limit) = (env::Batching::from_env()?, env::value_length_limit()?);
-        let pump = destination.map(|destination| Pump::start(destination, batching)).transpose()?;
-        Ok(Self(Arc::new(Inner { pump, resource: OnceLock::new(), value_limit })))
+    fn to(destination: Option<Spans>, vars: &Vars) -> Result<Self, Error> {
+        let batching = batching(vars);
+        let start = |destination: Arc<Spans>| {
+            Sender::start(Queue::new(batching.max_queue), batching, destination.clone())
+                .map(|sender| (sender, destination))
+        };
+        Ok(Self(Arc::new(Inner {
+            export: destination.map(Arc::new).map(start).transpose()?,
+            resource: OnceLock::new(),
+            value_limit: env::value_length_limit(vars),
+            lost_by_workers: AtomicU64::new(0),
+            lost_observed: AtomicU64::new(0),
+        })))
+    }
+
+    fn sender(&self) -> Option<&Sender<Queue>> {
+        self.0.export.as_ref().map(|(sender, _)| &**sender)
     }
 
     pub(super) fn has_provider(&self) -> bool {
@@ -88,15 +126,17 @@ impl Processor {
         self.0.resource.get_or_init(|| Arc::new([]))
     }
 
-    /// Whether open spans are worth a cell in the recorder.
+    /// Whether open spans are worth a record in the recorder.
     pub(super) fn records(&self) -> bool {
-        self.0.pump.is_some() && spans::is_on()
+        self.0.export.is_some() && spans::is_on()
     }
 
     /// Moves on to the recorder's pages, which did not exist when the processor was made.
     pub(super) fn use_recorder(&self) {
         spans::set_resource(self.resource());
-        self.0.pump.iter().for_each(|pump| pump.use_recorder());
+        if let Some(sender) = self.sender() {
+            sender.with_queue(Queue::use_recorder);
+        }
     }
 
     /// Runs `end`, which ends a span, and returns its data in place of queueing it. Edited there, a
@@ -111,10 +151,11 @@ impl Processor {
     }
 
     /// Runs `flush` on the whole provider without waiting for this processor.
-    pub(super) fn sitting_out(flush: impl FnOnce()) {
+    pub(super) fn sitting_out(flush: impl FnOnce() -> OTelSdkResult) -> OTelSdkResult {
         SITTING_OUT.set(true);
-        flush();
+        let result = flush();
         SITTING_OUT.set(false);
+        result
     }
 
     pub(super) fn push(&self, span: &SpanData) {
@@ -135,15 +176,24 @@ impl Processor {
     }
 
     pub(super) fn push_record(&self, resource: &Arc<[u8]>, record: Record<'_>, note: bool) {
-        self.0.pump.iter().for_each(|pump| pump.push(resource, [record], note));
+        if record.len() > largest(note) {
+            let mut run = Vec::new();
+            record.append_to(&mut run);
+            self.push_records(resource, &run, note);
+        } else if let Some(sender) = self.sender() {
+            sender.push(note, |queue| queue.push(resource, record, note));
+        }
     }
 
     /// Queues a run of framed records, as [`spans::records`] reads them, in one visit to the queue's lock.
-    #[allow(dead_code)]
     pub(super) fn push_records(&self, resource: &Arc<[u8]>, records: &[u8], note: bool) {
-        if let Some(pump) = &self.0.pump {
-            pump.push(resource, spans::records(records), note);
-        }
+        let Some(sender) = self.sender() else { return };
+        let records = truncate::records(records, largest(note));
+        sender.push(note, |queue| {
+            for record in spans::records(&records) {
+                queue.push(resource, record, note);
+            }
+        });
     }
 
     /// The most characters that a string attribute of a span may have.
@@ -155,26 +205,71 @@ impl Processor {
     /// Sends what is queued without waiting for `OTEL_BSP_SCHEDULE_DELAY`.
     #[cfg(feature = "supervisor")]
     pub(super) fn hurry(&self) {
-        self.0.pump.iter().for_each(|pump| pump.hurry());
-    }
-
-    pub(super) fn lost(&self) -> u64 {
-        self.0.pump.as_ref().map_or(0, |pump| pump.lost())
-    }
-
-    pub(super) fn flush(&self, deadline: Instant, heir: bool) -> Delivery {
-        self.0.pump.as_ref().map(|pump| pump.flush(deadline, heir)).unwrap_or_default()
-    }
-
-    fn flush_within(&self, time: Duration) -> OTelSdkResult {
-        let lost = self.lost();
-        match (!SITTING_OUT.get()).then(|| self.flush(Instant::now() + time, false)) {
-            Some(delivery) if delivery.lost > lost => {
-                Err(OTelSdkError::InternalFailure(delivery.to_string()))
-            }
-            _ => Ok(()),
+        if let Some(sender) = self.sender() {
+            sender.push(true, |_| {});
         }
     }
+
+    fn lost(&self) -> u64 {
+        self.sender().map_or(0, |sender| sender.with_queue(|queue| queue.lost()))
+    }
+
+    #[cfg(feature = "supervisor")]
+    pub(super) fn add_lost_by_worker(&self, count: u64) {
+        self.0.lost_by_workers.fetch_add(count, Ordering::Relaxed);
+    }
+
+    /// The value of `lastwords.spans.lost`.
+    pub(super) fn observe_lost(&self) -> u64 {
+        let lost = self.lost();
+        self.0.lost_observed.store(lost, Ordering::Relaxed);
+        lost.saturating_add(self.0.lost_by_workers.load(Ordering::Relaxed))
+    }
+
+    /// The last observed value has been exported, so the supervisor need not count those spans.
+    pub(super) fn confirm_lost_reported(&self) {
+        if let Some(sender) = self.sender() {
+            sender.with_queue(|queue| queue.set_lost_reported(self.0.lost_observed.load(Ordering::Relaxed)));
+        }
+    }
+
+    /// With `handover`, what fails once is left in the recorder. With `last`, an exporter is shut down.
+    pub(super) fn flush(&self, deadline: Instant, handover: bool, last: bool) -> Delivery {
+        let Some((sender, destination)) = &self.0.export else { return Delivery::default() };
+        if let Spans::Otlp(endpoint) = &**destination {
+            endpoint.begin_flush(deadline);
+        }
+        sender.begin_flush().wait(deadline, |queue| {
+            // Without a handover: nobody has ever listened and no note is at stake, as on a developer's machine.
+            if handover { queue.is_in_recorder() } else { !destination.has_answered() && !queue.has_notes() }
+        });
+        if handover {
+            // Or both processes might send the same spans.
+            sender.close();
+        }
+        if let Spans::Exporter(exporter) = &**destination {
+            exporter.flush(deadline, last);
+        }
+        sender.with_queue(|queue| queue.delivery(handover))
+    }
+
+    fn flush_within(&self, time: Duration, last: bool) -> OTelSdkResult {
+        if SITTING_OUT.get() {
+            return Ok(());
+        }
+        let lost = self.lost();
+        let delivery = self.flush(Instant::now() + time, false, last);
+        if delivery.lost > lost { Err(OTelSdkError::InternalFailure(delivery.to_string())) } else { Ok(()) }
+    }
+}
+
+fn batching(vars: &Vars) -> Batching {
+    Batching::from_vars(vars, "OTEL_BSP", Duration::from_secs(5))
+}
+
+/// The size to which a span is cut. A note's must fit a page of the recorder, or it would die with the worker.
+fn largest(note: bool) -> usize {
+    if note && spans::is_on() { spans::PAGE_ROOM } else { MAX_BATCH_BYTES }
 }
 
 impl SpanProcessor for Processor {
@@ -189,11 +284,11 @@ impl SpanProcessor for Processor {
     }
 
     fn force_flush(&self) -> OTelSdkResult {
-        self.flush_within(Duration::from_secs(5))
+        self.flush_within(Duration::from_secs(5), false)
     }
 
     fn shutdown_with_timeout(&self, timeout: Duration) -> OTelSdkResult {
-        self.flush_within(timeout)
+        self.flush_within(timeout, true)
     }
 
     fn set_resource(&mut self, resource: &Resource) {
@@ -209,12 +304,14 @@ impl SpanProcessor for Processor {
 
 impl Drop for Inner {
     fn drop(&mut self) {
-        self.pump.iter().for_each(|pump| pump.close());
+        if let Some((sender, _)) = &self.export {
+            sender.close();
+        }
     }
 }
 
 impl fmt::Debug for Processor {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Processor").field("exports", &self.0.pump.is_some()).finish_non_exhaustive()
+        f.debug_struct("Processor").field("exports", &self.0.export.is_some()).finish_non_exhaustive()
     }
 }

@@ -1,4 +1,6 @@
-use opentelemetry_proto::tonic::logs::v1::LogRecord as Exported;
+use opentelemetry_proto::tonic::{
+    collector::logs::v1::ExportLogsServiceRequest, logs::v1::LogRecord as Exported,
+};
 use prost::Message;
 use tracing_subscriber::layer::SubscriberExt;
 
@@ -12,7 +14,7 @@ fn export(record: impl FnOnce(&Logs)) -> Vec<Exported> {
     let resource = Resource::builder_empty().with_service_name("shop").build();
     let logs = Logs::from_vars(&resource, &Vars::of(&vars)).unwrap().unwrap();
     record(&logs);
-    logs.flush();
+    logs.begin_flush(Instant::now() + Duration::from_secs(30))();
     let request = collector.request();
     assert_eq!(request.uri(), "/v1/logs");
     let logs = ExportLogsServiceRequest::decode(request.into_body()).unwrap().resource_logs.remove(0);
@@ -25,16 +27,35 @@ fn body(text: &'static str) -> Option<opentelemetry_proto::tonic::common::v1::An
 }
 
 #[test]
-fn our_own_record_has_its_ids_even_from_a_suppressed_thread() {
-    let (trace_id, span_id) = (TraceId::from(7), SpanId::from(9));
+fn our_own_record_has_its_ids_and_fields() {
     let records = export(|logs| {
-        let _quiet = Context::enter_telemetry_suppressed_scope();
-        logs.emit(Level::ERROR, "timed out", Some((trace_id, span_id)));
+        logs.push_own(log::Record {
+            level: Level::ERROR,
+            at: std::time::SystemTime::now(),
+            text: "timed out".into(),
+            span: Some((7, 9)),
+            fields: vec![("error.type", Some("timeout".into())), ("http.route", None)],
+            event: |_, _, _| {},
+        });
     });
-    let [record] = &records[..] else { panic!("{records:?}") };
+    let record = &records[0];
     assert_eq!((&record.body, record.severity_number), (&body("timed out"), Severity::Error as i32));
-    assert_eq!(record.trace_id, trace_id.to_bytes());
-    assert_eq!(record.span_id, span_id.to_bytes());
+    assert_eq!(record.trace_id, 7u128.to_be_bytes());
+    assert_eq!(record.span_id, 9u64.to_be_bytes());
+    let [field] = &record.attributes[..] else { panic!("{record:?}") };
+    assert_eq!((&*field.key, &field.value), ("error.type", &body("timeout")));
+}
+
+#[test]
+fn the_applications_records_cannot_crowd_ours_out() {
+    let (mut queue, entry) = (Queue::new(3), || Entry::new(queue::blank_record(), conventions::scope()));
+    for _ in 0..5 {
+        queue.push_application(entry());
+    }
+    let own = entry();
+    queue.push_own(own.clone());
+    assert_eq!((queue.len(), queue.lost()), (4, 2));
+    assert!(Arc::ptr_eq(&queue.batch(1, usize::MAX).unwrap().0[0], &own));
 }
 
 #[test]

@@ -1,4 +1,5 @@
 use opentelemetry_proto::tonic::{
+    collector::metrics::v1::ExportMetricsServiceRequest,
     common::v1::KeyValue as Label,
     metrics::v1::{AggregationTemporality, Sum, metric::Data, number_data_point::Value},
 };
@@ -14,9 +15,10 @@ fn export(temporality: &str, record: impl FnOnce(&Metrics)) -> impl Fn(&str) -> 
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url),
         ("OTEL_EXPORTER_OTLP_METRICS_TEMPORALITY_PREFERENCE", temporality),
     ]);
-    let metrics = Metrics::from_vars(&Resource::builder_empty().build(), &vars).unwrap().unwrap();
+    let exporter = Exporter::from_vars(&vars, None).unwrap().unwrap();
+    let metrics = Metrics::on(exporter.provider(&Resource::builder_empty().build()), Some(exporter));
     record(&metrics);
-    metrics.flush();
+    metrics.begin_flush(Instant::now() + Duration::from_secs(30))();
     let request = collector.request();
     assert_eq!(request.uri(), "/v1/metrics");
     let request = ExportMetricsServiceRequest::decode(request.into_body()).unwrap();
@@ -62,18 +64,33 @@ fn a_request_is_recorded_with_the_conventional_labels_and_buckets() {
 }
 
 #[test]
-fn counters_and_observed_values_arrive_with_the_flush() {
+fn calls_on_any_thread_add_up_in_one_series() {
+    let find = export("", |metrics| {
+        let call = MeasuredCall {
+            method: "shop.Cart/Add",
+            status: Some("OK"),
+            error: None,
+            duration: Duration::ZERO,
+        };
+        metrics.call(&call);
+        metrics.call(&call);
+        std::thread::scope(|scope| drop(scope.spawn(|| metrics.call(&call))));
+    });
+    let Data::Histogram(histogram) = find("rpc.server.call.duration") else { panic!("no histogram") };
+    let [point] = &histogram.data_points[..] else { panic!("{histogram:?}") };
+    assert_eq!(point.count, 3);
+    assert!(point.attributes.contains(&label(KeyValue::new("rpc.response.status_code", "OK"))));
+}
+
+#[test]
+fn counters_arrive_with_the_flush() {
     let find = export("", |metrics| {
         metrics.timeout(Some("/sleepy"));
         metrics.worker_exit("stuck");
-        metrics.observe_active(|| vec![("GET", 4)]);
-        metrics.observe_lost(|| 7);
     });
     for (name, value, pair) in [
         ("lastwords.timeouts", 1, Some(KeyValue::new("http.route", "/sleepy"))),
         ("lastwords.worker.exits", 1, Some(KeyValue::new("reason", "stuck"))),
-        ("http.server.active_requests", 4, Some(KeyValue::new("http.request.method", "GET"))),
-        ("lastwords.spans.lost", 7, None),
     ] {
         let point = &sum(find(name)).data_points[0];
         assert_eq!(point.value, Some(Value::AsInt(value)), "{name}");

@@ -8,7 +8,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Request, Response};
+use http::{HeaderMap, Request, Response};
 use http_body_util::{BodyExt, Full};
 use hyper::{body::Incoming, service::service_fn};
 use hyper_util::{
@@ -66,7 +66,16 @@ impl Collector {
                         let (mut head, body) = request.into_parts();
                         head.extensions.insert::<SocketAddr>(peer);
                         let body = body.collect().await.unwrap().to_bytes();
-                        Ok::<_, Infallible>(handle(Request::from_parts(head, body)).map(Full::new))
+                        let response = handle(Request::from_parts(head, body));
+                        let grpc = response
+                            .headers()
+                            .get("content-type")
+                            .is_some_and(|kind| kind == "application/grpc");
+                        let trailers = grpc
+                            .then(|| Ok(HeaderMap::from_iter([("grpc-status".parse().unwrap(), 0.into())])));
+                        Ok::<_, Infallible>(
+                            response.map(|body| Full::new(body).with_trailers(async { trailers })),
+                        )
                     }
                 });
                 let server = auto::Builder::new(TokioExecutor::new());

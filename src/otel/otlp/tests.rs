@@ -1,6 +1,8 @@
 mod config;
+#[cfg(feature = "otlp-grpc")]
 mod grpc;
 mod http;
+#[cfg(all(feature = "otlp-grpc", feature = "otlp-ring"))]
 mod tls;
 
 use opentelemetry_proto::tonic::collector::trace::v1::{
@@ -12,7 +14,8 @@ use super::{
     *,
 };
 
-const ACCEPTED: Outcome = Outcome::Accepted { rejected: 0, message: String::new() };
+const ACCEPTED: Outcome = Outcome::ACCEPTED;
+static SPANS: Bytes = Bytes::from_static(b"spans");
 
 /// `options` are named without their `OTEL_EXPORTER_OTLP_` prefix.
 fn configure(signal: Signal, options: &[(&str, &str)]) -> Result<Endpoint, Error> {

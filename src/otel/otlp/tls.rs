@@ -4,13 +4,14 @@ use std::sync::{Arc, OnceLock};
 
 use rustls::{
     ClientConfig, RootCertStore,
-    crypto::{CryptoProvider, ring},
+    crypto::CryptoProvider,
     pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
     sign::{CertifiedKey, SingleCertAndKey},
 };
 
 use crate::{BoxError, Error, otel::env::Var};
 
+#[derive(Default)]
 pub(super) struct Tls {
     /// The user's roots, or else the system's once the first export has needed them.
     roots: OnceLock<Arc<RootCertStore>>,
@@ -20,6 +21,7 @@ pub(super) struct Tls {
 impl Tls {
     /// Reads the PEM files now, so that a mistake stops start-up.
     pub(super) fn new(
+        provider: &CryptoProvider,
         trusted: Option<Var<'_>>,
         certificate: Option<Var<'_>>,
         key: Option<Var<'_>>,
@@ -29,7 +31,7 @@ impl Tls {
             None => OnceLock::new(),
         };
         let identity = match (certificate, key) {
-            (Some(certificate), Some(key)) => Some(Arc::new(identity(&certificate, &key)?.into())),
+            (Some(certificate), Some(key)) => Some(Arc::new(identity(&certificate, &key, provider)?.into())),
             (Some(var), None) => return Err(refuse(&var, "needs OTEL_EXPORTER_OTLP_CLIENT_KEY too")),
             (None, Some(var)) => return Err(refuse(&var, "needs OTEL_EXPORTER_OTLP_CLIENT_CERTIFICATE too")),
             (None, None) => None,
@@ -45,7 +47,7 @@ impl Tls {
                 self.roots.get_or_init(|| Arc::new(system))
             }
         };
-        let builder = ClientConfig::builder_with_provider(Arc::new(provider()))
+        let builder = ClientConfig::builder_with_provider(provider()?)
             .with_safe_default_protocol_versions()?
             .with_root_certificates(Arc::clone(roots));
         Ok(match &self.identity {
@@ -55,10 +57,18 @@ impl Tls {
     }
 }
 
-/// Named, because rustls panics when left to choose in a build that enables two providers.
-#[allow(deprecated, reason = "ring lacks post-quantum key exchange, but is far lighter to build than aws-lc")]
-pub(super) fn provider() -> CryptoProvider {
-    ring::default_provider()
+/// The provider that the application has installed, or else ring. None is installed here, because the
+/// application's own `install_default` would then fail.
+pub(super) fn provider() -> Result<Arc<CryptoProvider>, &'static str> {
+    let provider = CryptoProvider::get_default().cloned();
+    #[cfg(feature = "otlp-ring")]
+    #[allow(
+        deprecated,
+        reason = "ring lacks post-quantum key exchange, but is far lighter to build than aws-lc"
+    )]
+    let provider = provider.or_else(|| Some(Arc::new(rustls::crypto::ring::default_provider())));
+    provider
+        .ok_or("https needs lastwords' Cargo feature otlp-ring, or a rustls CryptoProvider installed first")
 }
 
 fn system_roots() -> Result<RootCertStore, &'static str> {
@@ -78,11 +88,11 @@ fn roots(var: &Var<'_>) -> Result<RootCertStore, Error> {
     if roots.is_empty() { Err(refuse(var, "the file holds no usable certificate")) } else { Ok(roots) }
 }
 
-fn identity(certificate: &Var<'_>, key: &Var<'_>) -> Result<CertifiedKey, Error> {
+fn identity(certificate: &Var<'_>, key: &Var<'_>, provider: &CryptoProvider) -> Result<CertifiedKey, Error> {
     let chain = certificates(certificate)?;
     let der = PrivateKeyDer::from_pem_slice(&read(key)?)
         .map_err(|_| refuse(key, "the file holds no unencrypted PEM private key"))?;
-    CertifiedKey::from_der(chain, der, &provider())
+    CertifiedKey::from_der(chain, der, provider)
         .map_err(|error| refuse(key, &format!("cannot be used with {}: {error}", certificate.name)))
 }
 

@@ -30,9 +30,9 @@ impl SpanExporter for Exporter {
     }
 }
 
-struct Heir(Processor, mpsc::Receiver<SpanData>);
+struct Supervisor(Processor, mpsc::Receiver<SpanData>);
 
-impl Heir {
+impl Supervisor {
     fn new() -> Self {
         let (sender, exported) = mpsc::channel();
         let mut processor = Processor::new(Exporter(sender)).unwrap();
@@ -42,10 +42,10 @@ impl Heir {
 
     /// The notes as they are logged, and the spans, of which every one must have been fit to export.
     fn inherit(&self, memory: &[u8]) -> (Vec<String>, Vec<SpanData>) {
-        let Ok(mut remains) = read(memory, "SIGABRT") else { return Default::default() };
-        speak_for(&mut remains, &self.0);
-        assert_eq!(self.0.flush(Instant::now() + Duration::from_secs(30), false).lost, 0);
-        (remains.notes.iter().map(Note::to_string).collect(), self.1.try_iter().collect())
+        let Ok(mut recovered) = read(memory, "SIGABRT") else { return Default::default() };
+        export(&mut recovered, &self.0);
+        assert_eq!(self.0.flush(Instant::now() + Duration::from_secs(30), false, false).lost, 0);
+        (recovered.notes.iter().map(Note::to_string).collect(), self.1.try_iter().collect())
     }
 }
 
@@ -81,7 +81,7 @@ fn image() -> Image {
 
 #[test]
 fn each_span_goes_out_once_and_only_the_open_ones_as_errors() {
-    let (notes, spans) = Heir::new().inherit(&image().bytes);
+    let (notes, spans) = Supervisor::new().inherit(&image().bytes);
 
     let mut spans: Vec<_> = spans.iter().map(|span| (&*span.name, span.status == Status::Ok)).collect();
     spans.sort_unstable();
@@ -94,7 +94,7 @@ fn each_span_goes_out_once_and_only_the_open_ones_as_errors() {
 
 #[test]
 fn any_bytes_in_pages_of_any_kind_are_survived() {
-    let (heir, mut random) = (Heir::new(), fastrand::Rng::with_seed(1));
+    let (supervisor, mut random) = (Supervisor::new(), fastrand::Rng::with_seed(1));
     for _ in 0..24 {
         let mut bytes = Image::new().bytes;
         // Small values, so that lengths and flags are often plausible.
@@ -102,7 +102,7 @@ fn any_bytes_in_pages_of_any_kind_are_survived() {
         for byte in bytes.chunks_mut(1 << 16).flat_map(|page| &mut page[8..]) {
             *byte = if random.u8(..4) == 0 { random.u8(..) & mask } else { 0 };
         }
-        let (notes, spans) = heir.inherit(&bytes);
+        let (notes, spans) = supervisor.inherit(&bytes);
         assert!(spans.len() >= notes.len());
     }
 }
@@ -111,10 +111,10 @@ fn any_bytes_in_pages_of_any_kind_are_survived() {
 #[test]
 fn damaged_memory_gives_only_spans_that_a_collector_would_take() {
     let number = |variable, default: u64| env::var(variable).map_or(default, |text| text.parse().unwrap());
-    let (heir, image, seed) = (Heir::new(), image(), number("FUZZ_SEED", 1));
+    let (supervisor, image, seed) = (Supervisor::new(), image(), number("FUZZ_SEED", 1));
     let (mut random, mut exported) = (fastrand::Rng::with_seed(seed), 0);
     for round in 0..number("FUZZ_ROUNDS", 1000) {
-        let (notes, spans) = heir.inherit(&image.damaged(&mut random));
+        let (notes, spans) = supervisor.inherit(&image.damaged(&mut random));
         assert!(spans.len() >= notes.len(), "round {round}");
         assert!(spans.iter().all(|span| span.span_context.is_valid()), "round {round}: {spans:?}");
         exported += spans.len();

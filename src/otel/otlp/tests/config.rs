@@ -1,7 +1,7 @@
 use super::*;
 
 fn uri(signal: Signal, options: &[(&str, &str)]) -> String {
-    configure(signal, options).unwrap().0.config.uri.to_string()
+    configure(signal, options).unwrap().config.uri.to_string()
 }
 
 fn refusal(options: &[(&str, &str)]) -> String {
@@ -17,10 +17,12 @@ fn only_the_general_endpoint_gets_the_signals_path() {
 }
 
 #[test]
+#[cfg(feature = "otlp-grpc")]
 fn a_grpc_endpoint_without_a_scheme_is_secure_unless_told_otherwise() {
     let grpc = |url, insecure| {
         uri(Signal::Logs, &[("PROTOCOL", "gRPC"), ("ENDPOINT", url), ("INSECURE", insecure)])
-            .replace("/opentelemetry.proto.collector.logs.v1.LogsService/Export", "")
+            .trim_end_matches('/')
+            .to_owned()
     };
     assert_eq!(grpc("", ""), "http://localhost:4317");
     assert_eq!(grpc("a.test:4317", ""), "https://a.test:4317");
@@ -38,17 +40,25 @@ fn the_exporter_variable_switches_one_signal_off() {
     assert_eq!(on(Signal::Logs, "None"), Some(false));
     assert_eq!(on(Signal::Traces, "none"), Some(true));
     assert_eq!(on(Signal::Logs, "console, otlp"), Some(true));
-    assert_eq!(on(Signal::Logs, "oltp"), None);
+    assert_eq!(on(Signal::Logs, "jaeger"), Some(true));
 }
 
 #[test]
-fn a_bad_value_is_refused_by_name() {
+fn a_bad_endpoint_is_refused_by_name() {
     let urls = ["a.test:4318", "ftp://a.test", "http://", "http://:1", "http://a:x", "http://a:70000", "a b"];
-    let others = [("PROTOCOL", "http/json"), ("TRACES_COMPRESSION", "zstd"), ("TIMEOUT", "1s")];
-    for (name, value) in urls.map(|url| ("ENDPOINT", url)).into_iter().chain(others) {
+    for (name, value) in urls.map(|url| ("ENDPOINT", url)) {
         let message = refusal(&[(name, value)]);
         assert!(message.starts_with(&format!("OTEL_EXPORTER_OTLP_{name}={value:?}: ")), "{message}");
     }
+}
+
+#[test]
+fn a_bad_value_gives_way_to_the_general_one_or_the_default() {
+    let options =
+        [("PROTOCOL", "udp"), ("TRACES_COMPRESSION", "lz4"), ("COMPRESSION", "gzip"), ("TIMEOUT", "1s")];
+    let config = configure(Signal::Traces, &options).unwrap().config;
+    assert_eq!((config.uri.port_u16(), config.timeout.as_secs()), (Some(4318), 10));
+    assert_eq!(config.compression, Some(opentelemetry_otlp::Compression::Gzip));
 }
 
 #[test]
@@ -60,7 +70,7 @@ fn secrets_are_never_shown() {
         refusal(&[("HEADERS", "a=secret,Bearer secret")]),
         refusal(&[("HEADERS", "a=secret%0A1")]),
         refusal(&[("ENDPOINT", "https://a.test"), ("CLIENT_KEY", "-----BEGIN secret")]),
-        format!("{0} {0:?}", endpoint("https://a.test/?key=secret", &[("HEADERS", "a=secret")])),
+        format!("{:?}", endpoint("https://a.test/?key=secret", &[("HEADERS", "a=secret")])),
     ];
     for message in messages {
         assert!(!message.contains("secret"), "{message}");

@@ -1,10 +1,5 @@
-use std::{
-    io::Read,
-    net::SocketAddr,
-    time::{Instant, SystemTime},
-};
+use std::{io::Read, net::SocketAddr, time::SystemTime};
 
-use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
 use prost::Message;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -15,14 +10,14 @@ use super::*;
 
 async fn outcome(answer: ::http::Response<Bytes>) -> Outcome {
     let collector = Collector::start(None, move || answer.clone());
-    endpoint(&collector.url, &[]).send("spans".into()).await
+    endpoint(&collector.url, &[]).send(Payload::Spans(&SPANS)).await
 }
 
 #[tokio::test]
 async fn a_request_has_its_path_decoded_headers_and_compression() {
     let collector = Collector::answering(200);
     let options = [("HEADERS", "authorization=Basic%20a+b==, X-Team = 1"), ("COMPRESSION", "GZIP")];
-    assert_eq!(endpoint(&collector.url, &options).send("spans".into()).await, ACCEPTED);
+    assert_eq!(endpoint(&collector.url, &options).send(Payload::Spans(&SPANS)).await, ACCEPTED);
 
     let request = collector.request();
     assert_eq!(request.uri(), "/v1/traces");
@@ -47,10 +42,14 @@ async fn only_the_four_specified_statuses_are_retried() {
         let outcome = outcome(response(status, &[], "")).await;
         assert!(matches!(outcome, Outcome::Retry { after: None, answered: true, .. }), "{outcome:?}");
     }
-    for status in [301, 400, 401, 404, 413, 500] {
+    for status in [301, 400, 401, 404, 500] {
         let outcome = outcome(response(status, &[], "no")).await;
-        assert!(matches!(&outcome, Outcome::Refused { why } if why.ends_with(": no")), "{outcome:?}");
+        assert!(
+            matches!(&outcome, Outcome::Refused { why } if why.contains(&status.to_string())),
+            "{outcome:?}"
+        );
     }
+    assert!(matches!(outcome(response(413, &[], "")).await, Outcome::TooLarge { .. }));
 }
 
 #[tokio::test]
@@ -69,8 +68,8 @@ async fn retry_after_is_read_as_seconds_or_a_date() {
 
 #[tokio::test]
 async fn an_oversized_reply_is_not_read() {
-    let body = partial_success(3, &"x".repeat(reply::MAX_BODY)).encode_to_vec();
-    assert_eq!(outcome(response(200, &[], body)).await, ACCEPTED);
+    let body = partial_success(3, &"x".repeat(4 << 20)).encode_to_vec();
+    assert!(matches!(outcome(response(200, &[], body)).await, Outcome::Refused { .. }));
 }
 
 #[tokio::test]
@@ -82,21 +81,30 @@ async fn a_collector_that_is_absent_or_silent_has_not_answered() {
         for protocol in ["http/protobuf", "grpc"] {
             let endpoint =
                 endpoint(&format!("http://{address}"), &[("TIMEOUT", "50"), ("PROTOCOL", protocol)]);
-            let outcome = endpoint.send("spans".into()).await;
+            let outcome = endpoint.send(Payload::Spans(&SPANS)).await;
             assert!(matches!(outcome, Outcome::Retry { answered: false, .. }), "{outcome:?}");
         }
     }
 }
 
 #[tokio::test]
-async fn the_connection_is_kept_alive() {
+async fn a_connection_is_used_again_unless_it_has_been_idle_or_a_flush_has_begun() {
     let collector = Collector::answering(200);
     let endpoint = endpoint(&collector.url, &[]);
-    let peer = async || {
-        assert_eq!(endpoint.send("spans".into()).await, ACCEPTED);
+    let peer_after = async |idle: Duration| {
+        if let Some((_, since)) = &mut *endpoint.idle.lock() {
+            // Set in the future for no idle time, so that a slow machine cannot age it.
+            *since = Instant::now() + Duration::from_secs(60) - idle;
+        }
+        assert_eq!(endpoint.send(Payload::Spans(&SPANS)).await, ACCEPTED);
         *collector.request().extensions().get::<SocketAddr>().unwrap()
     };
-    assert_eq!(peer().await, peer().await);
+    let first = peer_after(Duration::ZERO).await;
+    assert_eq!(peer_after(Duration::ZERO).await, first);
+    let second = peer_after(Duration::from_secs(60) + MAX_IDLE).await;
+    assert_ne!(second, first);
+    endpoint.begin_flush(Instant::now());
+    assert_ne!(peer_after(Duration::ZERO).await, second);
 }
 
 #[tokio::test]
@@ -117,36 +125,84 @@ async fn a_kept_connection_that_closes_under_a_request_costs_no_failure() {
         }
     });
     for _ in 0..3 {
-        assert_eq!(endpoint.send("spans".into()).await, ACCEPTED);
+        assert_eq!(endpoint.send(Payload::Spans(&SPANS)).await, ACCEPTED);
     }
 }
 
-fn blocking(collector: &Collector) -> BlockingSender {
-    BlockingSender::new(endpoint(&collector.url, &[]), Duration::from_secs(30)).unwrap()
-}
-
-#[test]
-fn the_blocking_sender_retries_a_busy_collector_twice_and_a_refusal_never() {
-    for (status, attempts) in [(503, 3), (404, 1)] {
-        let collector = Collector::start(None, move || response(status, &[("retry-after", "0")], ""));
-        blocking(&collector).send(&ExportTraceServiceRequest::default());
-        assert_eq!(collector.count(), attempts);
+#[tokio::test]
+async fn a_key_that_the_collector_repeats_is_not_kept() {
+    let echo = "Bearer hunter2hunter2 is no good, nor is sesame42";
+    for answer in [
+        response(401, &[], echo),
+        response(400, &[], echo),
+        response(200, &[], partial_success(1, echo).encode_to_vec()),
+    ] {
+        let collector = Collector::start(None, move || answer.clone());
+        let endpoint = endpoint(
+            &format!("{}?key=sesame42", collector.url),
+            &[("HEADERS", "authorization=Bearer%20hunter2hunter2")],
+        );
+        let outcome = format!("{:?}", endpoint.send(Payload::Spans(&SPANS)).await);
+        assert!(!outcome.contains("hunter2") && !outcome.contains("sesame"), "{outcome}");
     }
 }
 
-#[test]
-fn the_blocking_sender_does_not_start_a_wait_that_outlasts_its_timeout() {
-    let collector = Collector::start(None, || response(429, &[("retry-after", "60")], ""));
-    let start = Instant::now();
-    blocking(&collector).send(&ExportTraceServiceRequest::default());
-    assert_eq!(collector.count(), 1);
-    assert!(start.elapsed() < Duration::from_secs(30));
+#[tokio::test]
+async fn a_307_is_followed_with_the_body_and_the_key_stays_with_its_host() {
+    for (host, has_key) in [("127.0.0.1", true), ("localhost", false)] {
+        let target = Collector::answering(200);
+        let location = format!("{}/moved", target.url.replace("127.0.0.1", host));
+        let first = Collector::start(None, move || response(307, &[("location", &location)], ""));
+        assert_eq!(
+            endpoint(&first.url, &[("HEADERS", "x-key=1")]).send(Payload::Spans(&SPANS)).await,
+            ACCEPTED
+        );
+        let request = target.request();
+        assert_eq!((request.uri().path(), request.body()), ("/moved", &SPANS));
+        assert_eq!(request.headers().contains_key("x-key"), has_key);
+    }
+    let endless = outcome(response(308, &[("location", "/again")], "")).await;
+    assert!(matches!(&endless, Outcome::Refused { why } if why.contains("redirects")), "{endless:?}");
 }
 
-#[test]
-fn the_blocking_sender_warns_once_for_a_run_of_failures() {
-    let sender = blocking(&Collector::answering(404));
-    let refused = || Outcome::Refused { why: "404".into() };
-    let warned = [refused(), refused(), ACCEPTED, refused()].map(|outcome| sender.warning(outcome).is_some());
-    assert_eq!(warned, [true, false, false, true]);
+#[cfg(any(feature = "otlp-json", feature = "otlp-zstd"))]
+fn one_span() -> Bytes {
+    use crate::{
+        note::{Cause, Note},
+        otel::{codec, noted},
+    };
+
+    let span = noted::server_span(&Note::new(Cause::Stuck, None, Duration::ZERO), None);
+    let (mut scope, mut encoded) = (Vec::new(), Vec::new());
+    codec::encode_scope(&span.instrumentation_scope, &mut scope);
+    codec::encode_span(&span, None, &mut encoded);
+    codec::encode_request(
+        &codec::encode_resource(&Resource::builder().build()),
+        [(&*scope, &*encoded)].into_iter(),
+    )
+}
+
+#[tokio::test]
+#[cfg(feature = "otlp-json")]
+async fn spans_go_out_as_json_and_rejections_are_read_from_it() {
+    let answer = r#"{"partialSuccess": {"rejectedSpans": "1", "errorMessage": "too old"}}"#;
+    let collector = Collector::start(None, move || response(200, &[], answer));
+    let outcome =
+        endpoint(&collector.url, &[("PROTOCOL", "http/json")]).send(Payload::Spans(&one_span())).await;
+    assert_eq!(outcome, Outcome::Accepted { rejected: 1, message: "too old".into() });
+    let sent: serde_json::Value = serde_json::from_slice(collector.request().body()).unwrap();
+    assert_eq!(sent["resourceSpans"][0]["scopeSpans"][0]["spans"][0]["name"], "worker stuck");
+}
+
+#[tokio::test]
+#[cfg(feature = "otlp-zstd")]
+async fn spans_go_out_in_a_zstd_frame() {
+    let collector = Collector::answering(200);
+    assert_eq!(
+        endpoint(&collector.url, &[("COMPRESSION", "zstd")]).send(Payload::Spans(&one_span())).await,
+        ACCEPTED
+    );
+    let request = collector.request();
+    assert_eq!(request.headers()["content-encoding"], "zstd");
+    assert!(request.body().starts_with(&[0x28, 0xb5, 0x2f, 0xfd]));
 }

@@ -25,7 +25,7 @@ fn identity() -> Identity {
 }
 
 fn collector(server: &Identity, client: Option<&Identity>, alpn: &str) -> Collector {
-    let provider = Arc::new(crate::otel::otlp::tls::provider());
+    let provider = crate::otel::otlp::tls::provider().unwrap();
     let verifier = client.map_or_else(WebPkiClientVerifier::no_client_auth, |client| {
         let mut roots = RootCertStore::empty();
         roots.add(client.pair.cert.der().clone()).unwrap();
@@ -39,7 +39,10 @@ fn collector(server: &Identity, client: Option<&Identity>, alpn: &str) -> Collec
         .with_single_cert(vec![server.pair.cert.der().clone()], key)
         .unwrap();
     config.alpn_protocols = vec![alpn.into()];
-    Collector::start(Some(Arc::new(config).into()), || response(200, &[("grpc-status", "0")], ""))
+    Collector::start(Some(Arc::new(config).into()), || {
+        // An empty gRPC message, which over HTTP is a body to ignore.
+        response(200, &[("content-type", "application/grpc")], &[0; 5][..])
+    })
 }
 
 #[tokio::test]
@@ -49,7 +52,7 @@ async fn each_protocol_works_over_tls() {
         let collector = collector(&server, None, alpn);
         let endpoint =
             endpoint(&collector.url, &[("PROTOCOL", protocol), ("CERTIFICATE", &server.certificate)]);
-        assert_eq!(endpoint.send("spans".into()).await, ACCEPTED, "{protocol} over {alpn}");
+        assert_eq!(endpoint.send(Payload::Spans(&SPANS)).await, ACCEPTED, "{protocol} over {alpn}");
     }
 }
 
@@ -57,7 +60,8 @@ async fn each_protocol_works_over_tls() {
 async fn an_untrusted_collector_is_sent_nothing() {
     let (collector, other) = (collector(&identity(), None, "h2"), identity());
     for trusted in ["", &other.certificate] {
-        let outcome = endpoint(&collector.url, &[("CERTIFICATE", trusted)]).send("spans".into()).await;
+        let outcome =
+            endpoint(&collector.url, &[("CERTIFICATE", trusted)]).send(Payload::Spans(&SPANS)).await;
         assert!(matches!(&outcome, Outcome::Retry { why, .. } if why.contains("certificate")), "{outcome:?}");
     }
     assert_eq!(collector.count(), 0);
@@ -72,8 +76,50 @@ async fn the_client_certificate_is_presented() {
         ("CLIENT_CERTIFICATE", &client.certificate),
         ("CLIENT_KEY", &client.key),
     ];
-    assert_eq!(endpoint(&collector.url, &options).send("spans".into()).await, ACCEPTED);
-    assert_ne!(endpoint(&collector.url, &options[..1]).send("spans".into()).await, ACCEPTED);
+    assert_eq!(endpoint(&collector.url, &options).send(Payload::Spans(&SPANS)).await, ACCEPTED);
+    assert_ne!(endpoint(&collector.url, &options[..1]).send(Payload::Spans(&SPANS)).await, ACCEPTED);
+}
+
+#[tokio::test]
+async fn https_proxy_carries_both_protocols_unless_no_proxy_names_the_collector() {
+    use tokio::{
+        io::{AsyncReadExt, AsyncWriteExt},
+        net::{TcpListener, TcpStream},
+    };
+
+    let server = identity();
+    for (protocol, exempt) in [("http/protobuf", ""), ("grpc", ""), ("grpc", "127.0.0.1")] {
+        let collector = collector(&server, None, "h2");
+        let address = collector.url.trim_start_matches("https://").to_owned();
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let proxy = format!("http://me:pw@{}", listener.local_addr().unwrap());
+        let (seen, heads) = std::sync::mpsc::channel();
+        let upstream = address.clone();
+        tokio::spawn(async move {
+            let (mut client, mut head) = (listener.accept().await.unwrap().0, Vec::new());
+            while !head.ends_with(b"\r\n\r\n") {
+                head.push(client.read_u8().await.unwrap());
+            }
+            seen.send(String::from_utf8(head).unwrap()).unwrap();
+            client.write_all(b"HTTP/1.1 200 OK\r\n\r\n").await.unwrap();
+            let _ =
+                tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(upstream).await.unwrap())
+                    .await;
+        });
+        let vars = Vars::of(&[
+            ("OTEL_EXPORTER_OTLP_ENDPOINT", &collector.url),
+            ("OTEL_EXPORTER_OTLP_PROTOCOL", protocol),
+            ("OTEL_EXPORTER_OTLP_CERTIFICATE", &server.certificate),
+            ("HTTPS_PROXY", &proxy),
+            ("no_proxy", exempt),
+        ]);
+        let endpoint = Endpoint::from_vars(Signal::Traces, &vars).unwrap().unwrap();
+        assert_eq!(endpoint.send(Payload::Spans(&SPANS)).await, ACCEPTED);
+        let tunnelled = heads.try_recv().is_ok_and(|head| {
+            head.starts_with(&format!("CONNECT {address} ")) && head.contains("Basic bWU6cHc=")
+        });
+        assert_eq!(tunnelled, exempt.is_empty());
+    }
 }
 
 #[test]
