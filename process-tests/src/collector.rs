@@ -3,8 +3,14 @@ use std::{collections::HashMap, net::SocketAddr, sync::Arc};
 use axum::{Router, body::Bytes, extract::State, http::StatusCode, routing::post};
 use opentelemetry_proto::tonic::{
     collector::{
-        logs::v1::ExportLogsServiceRequest,
-        metrics::v1::ExportMetricsServiceRequest,
+        logs::v1::{
+            ExportLogsServiceRequest, ExportLogsServiceResponse,
+            logs_service_server::{LogsService, LogsServiceServer},
+        },
+        metrics::v1::{
+            ExportMetricsServiceRequest, ExportMetricsServiceResponse,
+            metrics_service_server::{MetricsService, MetricsServiceServer},
+        },
         trace::v1::{
             ExportTracePartialSuccess, ExportTraceServiceRequest, ExportTraceServiceResponse,
             trace_service_server::{TraceService, TraceServiceServer},
@@ -16,6 +22,7 @@ use opentelemetry_proto::tonic::{
     trace::v1::{span::SpanKind, status::StatusCode as SpanStatus},
 };
 use prost::Message;
+use tonic::service::Routes;
 
 use super::Watched;
 
@@ -53,7 +60,7 @@ pub enum Behaviour {
     Accept,
     Hang,
     Status(u16),
-    /// Takes a batch, and says that it rejected this many of its spans.
+    /// Takes a batch, and says that it rejected this many of its spans. With none, that is a warning.
     Reject(i64),
 }
 
@@ -65,9 +72,16 @@ pub struct Received {
     /// Requests with spans, taken or not.
     pub attempts: usize,
     pub behaviour: Behaviour,
+    /// The resource of each export of metrics.
+    pub metric_resources: Vec<HashMap<String, String>>,
+    /// Every signal is answered 503.
+    pub restarting: bool,
+    /// A larger request of any signal is refused, and counted in `too_large`.
+    pub largest: Option<usize>,
+    pub too_large: usize,
 }
 
-/// An OTLP receiver: HTTP and, for traces, gRPC, on one port.
+/// An OTLP receiver: HTTP and gRPC on one port.
 pub struct Collector {
     pub address: SocketAddr,
     pub received: Arc<Watched<Received>>,
@@ -97,12 +111,18 @@ impl Collector {
     pub fn come_up(&mut self) {
         let runtime =
             tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        let grpc = || Grpc(self.received.clone());
         let app = Router::new()
             .route("/v1/traces", post(traces))
             .route("/v1/metrics", post(metrics))
             .route("/v1/logs", post(logs))
             .with_state(self.received.clone())
-            .fallback_service(TraceServiceServer::new(Grpc(self.received.clone())));
+            .fallback_service(
+                Routes::new(TraceServiceServer::new(grpc()))
+                    .add_service(MetricsServiceServer::new(grpc()))
+                    .add_service(LogsServiceServer::new(grpc()))
+                    .into_axum_router(),
+            );
         let listener = runtime.handle().enter();
         let (listener, _entered) = (self.socket.take().unwrap().listen(1024).unwrap(), listener);
         runtime.spawn(axum::serve(listener, app).into_future());
@@ -142,7 +162,9 @@ impl Collector {
 
 impl Drop for Collector {
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(tokio::runtime::Runtime::shutdown_background);
+        if let Some(runtime) = self.runtime.take() {
+            runtime.shutdown_background();
+        }
     }
 }
 
@@ -152,7 +174,8 @@ fn hex(bytes: &[u8]) -> String {
     bytes.iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-fn plain(attributes: Vec<KeyValue>) -> HashMap<String, String> {
+/// Attributes with every value as text.
+pub fn plain(attributes: Vec<KeyValue>) -> HashMap<String, String> {
     let text = |value| match value {
         Some(Value::StringValue(text)) => text,
         Some(Value::BoolValue(flag)) => flag.to_string(),
@@ -163,10 +186,24 @@ fn plain(attributes: Vec<KeyValue>) -> HashMap<String, String> {
     attributes.into_iter().map(|it| (it.key, text(it.value.and_then(|value| value.value)))).collect()
 }
 
+fn admit(shared: &Shared, request: &impl Message) -> Result<(), StatusCode> {
+    shared.change(|received| {
+        if received.restarting {
+            return Err(StatusCode::SERVICE_UNAVAILABLE);
+        }
+        if received.largest.is_some_and(|largest| request.encoded_len() > largest) {
+            received.too_large += 1;
+            return Err(StatusCode::PAYLOAD_TOO_LARGE);
+        }
+        Ok(())
+    })
+}
+
 async fn take(
     shared: &Shared,
     request: ExportTraceServiceRequest,
 ) -> Result<ExportTraceServiceResponse, StatusCode> {
+    admit(shared, &request)?;
     let behaviour = shared.change(|received| {
         received.attempts += 1;
         received.behaviour
@@ -195,25 +232,46 @@ async fn take(
         shared.change(|received| received.spans.extend(spans));
     }
     let partial = ExportTracePartialSuccess { rejected_spans, error_message: "not to my taste".to_owned() };
-    Ok(ExportTraceServiceResponse { partial_success: (rejected_spans > 0).then_some(partial) })
+    Ok(ExportTraceServiceResponse {
+        partial_success: matches!(behaviour, Behaviour::Reject(_)).then_some(partial),
+    })
 }
 
 async fn traces(State(shared): State<Shared>, body: Bytes) -> Result<Vec<u8>, StatusCode> {
     Ok(take(&shared, Message::decode(body).unwrap()).await?.encode_to_vec())
 }
 
-async fn metrics(State(shared): State<Shared>, body: Bytes) {
-    let groups = ExportMetricsServiceRequest::decode(body).unwrap().resource_metrics.into_iter();
-    shared.change(|it| {
-        it.metrics.extend(groups.flat_map(|group| group.scope_metrics).flat_map(|scope| scope.metrics))
-    });
+async fn metrics(State(shared): State<Shared>, body: Bytes) -> Result<(), StatusCode> {
+    take_metrics(&shared, Message::decode(body).unwrap())
 }
 
-async fn logs(State(shared): State<Shared>, body: Bytes) {
-    let groups = ExportLogsServiceRequest::decode(body).unwrap().resource_logs.into_iter();
-    shared.change(|it| {
-        it.logs.extend(groups.flat_map(|group| group.scope_logs).flat_map(|scope| scope.log_records))
-    });
+async fn logs(State(shared): State<Shared>, body: Bytes) -> Result<(), StatusCode> {
+    take_logs(&shared, Message::decode(body).unwrap())
+}
+
+fn take_metrics(shared: &Shared, request: ExportMetricsServiceRequest) -> Result<(), StatusCode> {
+    admit(shared, &request)?;
+    for group in request.resource_metrics {
+        shared.change(|received| {
+            received.metric_resources.push(plain(group.resource.unwrap_or_default().attributes));
+            received.metrics.extend(group.scope_metrics.into_iter().flat_map(|scope| scope.metrics));
+        });
+    }
+    Ok(())
+}
+
+fn take_logs(shared: &Shared, request: ExportLogsServiceRequest) -> Result<(), StatusCode> {
+    admit(shared, &request)?;
+    let scopes = request.resource_logs.into_iter().flat_map(|group| group.scope_logs);
+    shared.change(|received| received.logs.extend(scopes.flat_map(|scope| scope.log_records)));
+    Ok(())
+}
+
+fn grpc_status(status: StatusCode) -> tonic::Status {
+    match status {
+        StatusCode::PAYLOAD_TOO_LARGE => tonic::Status::out_of_range("too large"),
+        _ => tonic::Status::unavailable("told to"),
+    }
 }
 
 struct Grpc(Shared);
@@ -224,9 +282,28 @@ impl TraceService for Grpc {
         &self,
         request: tonic::Request<ExportTraceServiceRequest>,
     ) -> tonic::Result<tonic::Response<ExportTraceServiceResponse>> {
-        take(&self.0, request.into_inner())
-            .await
-            .map(Into::into)
-            .map_err(|_| tonic::Status::unavailable("told to"))
+        take(&self.0, request.into_inner()).await.map(Into::into).map_err(grpc_status)
+    }
+}
+
+#[tonic::async_trait]
+impl MetricsService for Grpc {
+    async fn export(
+        &self,
+        request: tonic::Request<ExportMetricsServiceRequest>,
+    ) -> tonic::Result<tonic::Response<ExportMetricsServiceResponse>> {
+        take_metrics(&self.0, request.into_inner()).map_err(grpc_status)?;
+        Ok(ExportMetricsServiceResponse::default().into())
+    }
+}
+
+#[tonic::async_trait]
+impl LogsService for Grpc {
+    async fn export(
+        &self,
+        request: tonic::Request<ExportLogsServiceRequest>,
+    ) -> tonic::Result<tonic::Response<ExportLogsServiceResponse>> {
+        take_logs(&self.0, request.into_inner()).map_err(grpc_status)?;
+        Ok(ExportLogsServiceResponse::default().into())
     }
 }
