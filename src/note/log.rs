@@ -48,6 +48,7 @@ fields! { |note, request|
     "lastwords.running" = note.worker_exit.is_some().then_some(note.blocked),
     "lastwords.worker.index" = Some(note.worker_index as u64),
     "lastwords.worker.exit" = note.worker_exit.as_deref(),
+    "lastwords.worker.memory" = note.worker_memory,
 }
 
 impl Note {

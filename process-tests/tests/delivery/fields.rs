@@ -44,7 +44,7 @@ fn active_requests_have_a_method_and_a_scheme() {
     let server =
         fixture("", &collector).set("service_timeout", 600).env("OTEL_METRIC_EXPORT_INTERVAL", 20).start();
     let mut client = server.connect();
-    client.send("GET", "/never", &[]).unwrap();
+    client.send("GET", "/pending", &[]).unwrap();
     let point =
         collector.received.wait(|received| points(received, "http.server.active_requests").pop()).unwrap();
     let labels = plain(point.attributes);

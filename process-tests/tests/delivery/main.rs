@@ -24,7 +24,7 @@ fn fixture(options: &str, collector: &Collector) -> Launch {
 
 /// Makes a request time out, and gives its trace id.
 fn time_out(server: &Server) -> String {
-    let reply = server.get("/never");
+    let reply = server.get("/pending");
     assert_eq!(reply.status, 503);
     reply.trace_id
 }

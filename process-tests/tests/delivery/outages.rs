@@ -27,7 +27,7 @@ fn notes_outlast_ordinary_spans_across_a_replacement_and_every_loss_is_counted()
             (0..ORDINARY).map(|_| client.get("/bulky/8000/0").unwrap().trace_id).collect();
         let (mut clients, mut noted) = (Vec::from_iter((0..500).map(|_| server.connect())), HashSet::new());
         for _ in 0..10 {
-            noted.extend(clients.iter_mut().map(|client| client.send("GET", "/never", &[]).unwrap()));
+            noted.extend(clients.iter_mut().map(|client| client.send("GET", "/pending", &[]).unwrap()));
             assert!(clients.iter_mut().all(|client| client.read().unwrap().status == 503));
         }
         drop((client, clients));
@@ -46,8 +46,8 @@ fn notes_outlast_ordinary_spans_across_a_replacement_and_every_loss_is_counted()
             others += usize::from(!is_note && !ordinary.remove(&span.trace_id));
         }
         assert_eq!(noted.len(), 0, "notes are missing after {ending:?}");
-        // The two others are the first note and the request for the worker's id.
-        let missing = (ordinary.len() + 2 - others) as i64;
+        // The three others are the first note and two requests for the worker's id.
+        let missing = (ordinary.len() + 3 - others) as i64;
         assert!(missing > 0);
         assert_eq!(highest(&collector, "lastwords.spans.lost"), Some(missing), "after {ending:?}");
     }

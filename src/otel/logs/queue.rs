@@ -9,7 +9,7 @@ use opentelemetry::{
     InstrumentationScope,
     logs::{AnyValue, LogRecord, Logger, LoggerProvider},
 };
-use opentelemetry_sdk::logs::{SdkLogRecord, SdkLoggerProvider};
+use opentelemetry_sdk::logs::{SdkLogRecord, SdkLogger, SdkLoggerProvider};
 
 use crate::otel::{
     export::{Backlog, MAX_BATCH_BYTES},
@@ -24,9 +24,9 @@ const VALUE_OVERHEAD: usize = 16;
 
 /// Only a logger can make a record.
 pub(super) fn blank_record() -> SdkLogRecord {
-    static BLANK: LazyLock<SdkLogRecord> =
-        LazyLock::new(|| SdkLoggerProvider::builder().build().logger("lastwords").create_log_record());
-    BLANK.clone()
+    static LOGGER: LazyLock<SdkLogger> =
+        LazyLock::new(|| SdkLoggerProvider::builder().build().logger("lastwords"));
+    LOGGER.create_log_record()
 }
 
 pub(super) struct Entry {
