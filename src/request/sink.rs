@@ -15,7 +15,7 @@ use http::StatusCode;
 use crate::{
     note::{Note, TraceIds},
     request::head::Head,
-    util::{log, sync::Detached},
+    util::log,
 };
 
 pub(crate) trait Sink: Send + Sync {
@@ -27,7 +27,7 @@ pub(crate) trait Sink: Send + Sync {
     /// Exports what a worker left, and completes its notes from that.
     #[cfg(feature = "supervisor")]
     fn inherit(&self, remains: &mut crate::recorder::recovery::Recovered);
-    /// Delivers what is queued. With an `heir`, what fails once is left for the supervisor.
+    /// Delivers what is queued, and returns by `deadline`. With an `heir`, what fails once is left for the supervisor.
     fn flush(&self, deadline: Instant, heir: bool) -> Delivery;
 }
 
@@ -94,16 +94,10 @@ impl fmt::Display for Delivery {
     }
 }
 
-/// Flushes `sink` by `deadline` whatever it does, and says what became of the spans.
+/// Flushes `sink` on this thread, since there may be no other to be had, and says what became of the spans.
 pub(crate) fn flush(sink: Option<Arc<dyn Sink>>, deadline: Instant, heir: bool) -> String {
-    /// The time that a flush has to return its figures in.
-    const LEEWAY: Duration = Duration::from_millis(50);
-
     let Some(sink) = sink else { return "no telemetry to flush".to_owned() };
-    match Detached::start("flush", move || sink.flush(deadline, heir)).wait(deadline + LEEWAY) {
-        Some(Ok(delivery)) => delivery.to_string(),
-        _ => "the flush did not finish, so spans may be lost".to_owned(),
-    }
+    sink.flush(deadline, heir).to_string()
 }
 
 /// How many sinks have been set up and given to no worker.

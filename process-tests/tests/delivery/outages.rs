@@ -9,6 +9,8 @@ use std::{
     thread,
 };
 
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
 use crate::*;
 
 #[test]
@@ -144,4 +146,30 @@ fn a_warning_in_a_success_is_logged() {
         time_out(&server);
         server.logged("took spans with a warning: not to my taste");
     }
+}
+
+#[test]
+fn the_flush_needs_no_new_thread() {
+    // A limit on threads does not bind root, so the address space is limited to less than one more stack.
+    const STACK: u64 = 1 << 30;
+
+    let collector = Collector::start();
+    let by_name = collector.endpoint().replace("127.0.0.1", "localhost");
+    let launch = fixture("gauge", &collector).env("OTEL_EXPORTER_OTLP_ENDPOINT", by_name);
+    let mut server = launch.env("RUST_MIN_STACK", STACK).env("OTEL_BLRP_SCHEDULE_DELAY", 600_000).start();
+    let (worker, trace_id) = (server.worker(), server.get("/pid").trace_id);
+    let status = std::fs::read_to_string(format!("/proc/{worker}/status")).unwrap();
+    let kilobytes: u64 =
+        status.split_once("VmSize:").unwrap().1.split_whitespace().next().unwrap().parse().unwrap();
+    let limit = Some(kilobytes * 1024 + STACK * 3 / 4);
+    prlimit(Pid::from_raw(worker as i32), Resource::As, Rlimit { current: limit, maximum: limit }).unwrap();
+
+    assert!(server.stop().success());
+    assert_eq!(collector.spans(&trace_id).len(), 1);
+    assert_eq!(highest(&collector, "lastwords.worker.exits"), Some(1));
+    collector.received.change(|received| {
+        assert!(
+            received.metrics.iter().any(|metric| metric.name == "fixture.gauge") && !received.logs.is_empty()
+        );
+    });
 }
