@@ -51,7 +51,6 @@ pub(crate) struct Measured {
 
 /// A finished gRPC call. Every label must come from a bounded set.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code)]
 pub(crate) struct MeasuredCall {
     /// `package.Service/Method`, or `_OTHER`.
     pub(crate) method: &'static str,
@@ -156,7 +155,6 @@ impl Metrics {
     }
 
     /// For a gRPC call, in place of [`request`](Self::request).
-    #[allow(dead_code)]
     pub(crate) fn call(&self, call: &MeasuredCall) {
         let MeasuredCall { method, status, error, duration } = *call;
         // No HTTP request lacks a scheme, so the keys of the two histograms differ.

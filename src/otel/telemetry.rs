@@ -16,7 +16,7 @@ use tracing::Subscriber;
 use tracing_subscriber::{Layer, registry::LookupSpan};
 
 use super::{
-    Processor, Tracer,
+    Processor, Tracer, conventions,
     env::{self, Vars},
     export::Flusher,
     logs::Logs,
@@ -72,6 +72,9 @@ pub(super) struct Inner {
     logs: Option<Logs>,
     /// Flushes the other processors of a tracer provider of the user's own.
     other_processors: Option<Flusher>,
+    /// Whether the latest request came over `https`. The table of requests has no scheme, and all of a
+    /// server's requests normally share one.
+    secure: Arc<AtomicBool>,
     attached: AtomicBool,
     /// The workers that have it and have not flushed. The last one's flush shuts a user's exporter down.
     workers: AtomicUsize,
@@ -118,12 +121,13 @@ impl Telemetry {
         log::start();
         if let Some(tracing) = &tracing {
             global::set_tracer_provider(Provider(tracing.provider.clone(), tracing.processor.clone()));
-            // Relaxed here and for `attached` and `workers`: they guard no other memory.
+            // Relaxed here and for the fields of `Inner`: they guard no other memory.
             UNATTACHED.fetch_add(1, Ordering::Relaxed);
         }
         Self(Arc::new(Inner {
             attached: AtomicBool::new(tracing.is_none()),
             workers: AtomicUsize::new(0),
+            secure: Arc::default(),
             tracing,
             logs,
             other_processors,
@@ -171,7 +175,9 @@ impl Telemetry {
             metrics.observe_lost(tracing.processor.clone());
             // A method that has been seen goes on being reported, as zero.
             let active = Mutex::new(BTreeMap::new());
+            let secure = self.0.secure.clone();
             metrics.observe_active(move || {
+                let scheme = if secure.load(Ordering::Relaxed) { "https" } else { "http" };
                 let mut active = active.lock();
                 for count in active.values_mut() {
                     *count = 0;
@@ -179,7 +185,7 @@ impl Telemetry {
                 for method in table::survey(|_, entry| {
                     (entry.is_open() && entry.trace.is_some()).then(|| entry.card.method())
                 }) {
-                    *active.entry((METHODS[method], "http")).or_insert(0) += 1;
+                    *active.entry((METHODS[method], scheme)).or_insert(0) += 1;
                 }
                 active.clone().into_iter().collect()
             });
@@ -201,6 +207,11 @@ impl Inner {
 
 impl Sink for Inner {
     fn start(&self, head: &Head<'_>, peer: Option<&Peer>) -> Arc<dyn Trace> {
+        let secure = conventions::scheme(head, peer) == "https";
+        // Written only on a change, so that threads do not fight over the cache line.
+        if !head.is_job() && self.secure.load(Ordering::Relaxed) != secure {
+            self.secure.store(secure, Ordering::Relaxed);
+        }
         trace::start(self.tracing(), head, peer)
     }
 

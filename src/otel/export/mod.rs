@@ -197,7 +197,6 @@ impl Processor {
     }
 
     /// The most characters that a string attribute of a span may have.
-    #[allow(dead_code)]
     pub(super) fn value_limit(&self) -> Option<usize> {
         self.0.value_limit
     }
