@@ -81,24 +81,3 @@ pub(crate) fn spawn(job: &str, work: impl FnOnce() + Send + 'static) -> thread::
         .thread()
         .clone()
 }
-
-/// Work on a thread of its own, which is left behind if it does not end in time.
-#[derive(Debug)]
-pub(crate) struct Detached<T>(sync::mpsc::Receiver<thread::Result<T>>);
-
-impl<T: Send + 'static> Detached<T> {
-    pub(crate) fn start(job: &str, work: impl FnOnce() -> T + Send + 'static) -> Self {
-        let (done, result) = sync::mpsc::channel();
-        let work = std::panic::AssertUnwindSafe(work);
-        // Without a thread the sender is dropped, which reads as work that did not end.
-        let _ = thread::Builder::new()
-            .name(format!("lw-{job}"))
-            .spawn(move || drop(done.send(std::panic::catch_unwind(work))));
-        Self(result)
-    }
-
-    /// The result or the panic; `None` if there is neither by `deadline`.
-    pub(crate) fn wait(&self, deadline: Instant) -> Option<thread::Result<T>> {
-        self.0.recv_timeout(deadline.saturating_duration_since(Instant::now())).ok()
-    }
-}
