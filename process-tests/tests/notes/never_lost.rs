@@ -7,7 +7,7 @@ use crate::{open_spans::assert_interrupted_once, *};
 fn assert_logged_once(server: &mut Server, reply: &Reply) {
     server.stop();
     let log = server.log();
-    assert_eq!(log.matches(&reply.trace_id).count(), 1);
+    assert_eq!(log.matches(&format!("trace_id={}", reply.trace_id)).count(), 1);
     let record = log.split_once(&format!("trace_id={}", reply.trace_id)).unwrap().1;
     let mut frames = record.lines().skip(1).take_while(|line| line.starts_with("    "));
     assert!(frames.any(|line| line.contains(&marked("wait")[0])));
