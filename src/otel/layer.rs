@@ -9,7 +9,7 @@ use tracing_subscriber::{
 };
 
 use super::Telemetry;
-use crate::sys::layer::Guarded;
+use crate::sys::layer::{FilteredAtStart, Guarded};
 
 /// `axum-tracing-opentelemetry` and its relatives make their spans under this target, at TRACE.
 const INSTRUMENTATION: &str = "otel::tracing";
@@ -55,7 +55,7 @@ impl Telemetry {
             Guarded { inner, wanted: move |it: &Metadata<'_>| filter.wants(it) || it.target() == "log" }
         });
         // Also when there is no layer, because one without a filter would enable every callsite.
-        layer.with_filter(filter)
+        FilteredAtStart(layer.with_filter(filter))
     }
 }
 

@@ -12,6 +12,9 @@ use opentelemetry_sdk::{Resource, trace::SpanData};
 
 use super::fields::{self, Limit};
 
+/// The most that [`encode_ids`] appends: a trace id, two span ids and the flags, with their keys.
+pub(crate) const IDS_LEN: usize = 18 + 10 + 10 + 6;
+
 /// An open span's attributes are left out sooner than cut shorter than this.
 const SHORTEST_VALUE: usize = 64;
 /// The same for its name, which matters more.

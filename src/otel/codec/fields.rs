@@ -149,7 +149,7 @@ fn widen_length(start: usize, len: usize, out: &mut Vec<u8>) {
 /// A `KeyValue`.
 #[inline(always)]
 pub(super) fn attribute(number: u8, name: &str, value: &Value, limit: Limit, out: &mut Vec<u8>) {
-    // Most attributes are short strings, for which all four lengths are single bytes known up front.
+    // Most attributes are short strings or integers, for which all four lengths are single bytes known up front.
     if let Value::String(string) = value {
         let string = limit.cut(string.as_str());
         let len = name.len() + string.len() + 6;
@@ -160,6 +160,20 @@ pub(super) fn attribute(number: u8, name: &str, value: &Value, limit: Limit, out
             out.extend_from_slice(string.as_bytes());
             return;
         }
+    }
+    if let Value::I64(value) = value
+        && name.len() + 15 < SHORT
+    {
+        let varint_len = (64 - (value | 1).leading_zeros()).div_ceil(7) as u8;
+        out.extend_from_slice(&[
+            delimited(number),
+            name.len() as u8 + varint_len + 5,
+            delimited(1),
+            name.len() as u8,
+        ]);
+        out.extend_from_slice(name.as_bytes());
+        out.extend_from_slice(&[delimited(2), varint_len + 1, key(3, WireType::Varint)]);
+        return bare_varint(value.cast_unsigned(), out);
     }
     any_attribute(number, name, value, limit, out);
 }

@@ -14,6 +14,7 @@ pub(crate) use self::decode::{decode_resource, decode_span};
 pub(crate) use self::{
     decode::decode_request,
     encode::{
-        drop_repeats, encode_ids, encode_opening, encode_request, encode_resource, encode_scope, encode_span,
+        IDS_LEN, drop_repeats, encode_ids, encode_opening, encode_request, encode_resource, encode_scope,
+        encode_span,
     },
 };

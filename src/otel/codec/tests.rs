@@ -132,9 +132,9 @@ proptest! {
     ) {
         let mut out = Vec::new();
         encode_ids(&span.span_context, parent.span_id(), true, &mut out);
-        let ids_len = out.len();
+        prop_assert_eq!(out.len(), IDS_LEN);
         encode_opening(&span.name, &span.span_kind, span.start_time, &span.attributes, room, &mut out);
-        prop_assert!(out.len() - ids_len <= room);
+        prop_assert!(out.len() - IDS_LEN <= room);
 
         let open = decode_span(&[], &out).unwrap();
         prop_assert_eq!(open.span_context.span_id(), span.span_context.span_id());

@@ -17,10 +17,15 @@ use opentelemetry::{propagation::TextMapPropagator, trace::TracerProvider};
 use opentelemetry_sdk::trace::SdkTracerProvider;
 pub(super) use request::start;
 pub use span::Span;
+pub(super) use tracer::Provider;
+use tracer::Sampling;
 pub use tracer::Tracer;
-pub(super) use tracer::{Provider, Sampling};
 
-use super::{Processor, conventions, metrics::Metrics};
+use super::{
+    Processor, conventions,
+    env::{self, Vars},
+    metrics::Metrics,
+};
 
 /// What every traced request uses.
 pub(super) struct Tracing {
@@ -42,9 +47,21 @@ impl Tracing {
         Self::with_sampling(provider, processor, propagator, metrics, None)
     }
 
+    /// For the provider that `vars` configure, whose only processor is ours.
+    #[allow(dead_code)]
+    pub(super) fn from_vars(
+        provider: SdkTracerProvider,
+        processor: Processor,
+        vars: &Vars,
+        metrics: Option<Metrics>,
+    ) -> &'static Self {
+        let sampling = Sampling { sampler: Box::new(env::sampler(vars)), limits: env::span_limits(vars) };
+        Self::with_sampling(provider, processor, env::propagator(vars), metrics, Some(sampling))
+    }
+
     /// Kept for the life of the process, like the global provider that shares its parts. That saves
     /// each request from writing to a reference count that every thread shares.
-    pub(super) fn with_sampling(
+    fn with_sampling(
         provider: SdkTracerProvider,
         processor: Processor,
         propagator: impl TextMapPropagator + Send + Sync + 'static,

@@ -4,7 +4,7 @@ use std::{borrow::Cow, time::SystemTime};
 
 use opentelemetry::{
     InstrumentationScope, KeyValue,
-    trace::{Event, Link, Span as _, SpanBuilder, SpanContext, SpanKind, Status},
+    trace::{Event, Link, Span as _, SpanBuilder, SpanContext, SpanId, SpanKind, Status},
 };
 use opentelemetry_sdk::trace::{Span, SpanData, SpanLimits};
 
@@ -23,10 +23,10 @@ pub(super) enum Change {
 }
 
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "the large one is the common one")]
 pub(super) enum Recording {
     /// Its context says that it is sampled, as it must if it is ever exported.
-    Own(SpanData, SpanLimits),
+    /// Boxed, because it is some 350 bytes and would be moved half a dozen times.
+    Own(Box<SpanData>, SpanLimits),
     /// A span that the provider's processors know of.
     Sdk(Box<Span>),
 }
@@ -43,7 +43,7 @@ impl Recording {
         let start_time = builder.start_time.unwrap_or_else(SystemTime::now);
         let mut attributes = builder.attributes.unwrap_or_default();
         let dropped_attributes_count = truncate(&mut attributes, limits.max_attributes_per_span);
-        let span = SpanData {
+        let span = Box::new(SpanData {
             span_context: noted::sampled(context),
             parent_span_id: parent.span_id(),
             parent_span_is_remote: parent.is_remote(),
@@ -57,13 +57,13 @@ impl Recording {
             links: Default::default(),
             status: Status::Unset,
             instrumentation_scope: scope.clone(),
-        };
+        });
         let mut recording = Self::Own(span, limits);
-        for event in builder.events.into_iter().flatten() {
-            recording.apply(Change::Event(event));
-        }
-        for link in builder.links.into_iter().flatten() {
-            recording.apply(Change::Link(link));
+        if builder.events.is_some() || builder.links.is_some() {
+            let events = builder.events.into_iter().flatten().map(Change::Event);
+            for change in events.chain(builder.links.into_iter().flatten().map(Change::Link)) {
+                recording.apply(change);
+            }
         }
         recording
     }
@@ -83,7 +83,7 @@ impl Recording {
 
     /// `None` if the provider has been shut down.
     #[inline(always)]
-    pub(super) fn end(self, at: SystemTime) -> Option<SpanData> {
+    pub(super) fn end(self, at: SystemTime) -> Option<Box<SpanData>> {
         match self {
             Self::Own(mut span, _) => {
                 span.end_time = at;
@@ -92,8 +92,20 @@ impl Recording {
             Self::Sdk(mut span) => {
                 let mut span = Processor::intercept(|| span.end_with_timestamp(at))?;
                 span.span_context = noted::sampled(&span.span_context);
-                Some(span)
+                Some(Box::new(span))
             }
+        }
+    }
+
+    /// Ends a sampled span, and queues it as it is.
+    #[inline]
+    pub(super) fn export(self, at: SystemTime, processor: &Processor) {
+        match self {
+            Self::Own(mut span, _) => {
+                span.end_time = at;
+                processor.push(&span);
+            }
+            Self::Sdk(mut span) => span.end_with_timestamp(at),
         }
     }
 
@@ -104,23 +116,74 @@ impl Recording {
         }
         let copy;
         let span = match self {
-            Self::Own(span, _) => span,
+            Self::Own(span, _) => &**span,
             Self::Sdk(span) => {
                 copy = span.exported_data()?;
                 &copy
             }
         };
-        let mut attributes = Cow::Borrowed(span.attributes.get(skipped..).unwrap_or_default());
+        let attributes = span.attributes.get(skipped..).unwrap_or_default();
+        let scope = &span.instrumentation_scope;
+        let mut opening =
+            Opening::new(scope, &span.name, &span.span_kind, span.start_time, attributes, processor);
+        opening.record(&span.span_context, span.parent_span_id, span.parent_span_is_remote)
+    }
+}
+
+/// A span that has not ended.
+#[derive(Debug)]
+pub(super) struct Open {
+    pub(super) recording: Recording,
+    pub(super) sampled: bool,
+    /// Dropped only after the span is queued, so that at every moment the recorder has it open or finished.
+    pub(super) record: Option<Cell>,
+}
+
+impl Open {
+    pub(super) fn ensure_recorded(&mut self, processor: &Processor) {
+        if self.record.is_none() {
+            self.record = self.recording.record(0, processor);
+        }
+    }
+}
+
+/// An open span's record, before it has its ids.
+pub(super) struct Opening {
+    bytes: Scratch,
+    scope_len: usize,
+}
+
+impl Opening {
+    #[inline]
+    pub(super) fn new(
+        scope: &InstrumentationScope,
+        name: &str,
+        kind: &SpanKind,
+        start: SystemTime,
+        attributes: &[KeyValue],
+        processor: &Processor,
+    ) -> Self {
+        let mut attributes = Cow::Borrowed(attributes);
         if let Some(limit) = processor.value_limit() {
             noted::cut_values(attributes.to_mut(), limit);
         }
         let mut bytes = Scratch::take();
-        codec::encode_scope(&span.instrumentation_scope, &mut bytes);
+        codec::encode_scope(scope, &mut bytes);
         let scope_len = bytes.len();
-        codec::encode_ids(&span.span_context, span.parent_span_id, span.parent_span_is_remote, &mut bytes);
-        let room = CELL_ROOM.saturating_sub(FRAMING + bytes.len());
-        codec::encode_opening(&span.name, &span.span_kind, span.start_time, &attributes, room, &mut bytes);
-        let (scope, span) = bytes.split_at(scope_len);
+        let room = CELL_ROOM.saturating_sub(FRAMING + scope_len + codec::IDS_LEN);
+        codec::encode_opening(name, kind, start, &attributes, room, &mut bytes);
+        Self { bytes, scope_len }
+    }
+
+    #[inline]
+    pub(super) fn record(
+        &mut self,
+        context: &SpanContext,
+        parent: SpanId,
+        parent_is_remote: bool,
+    ) -> Option<Cell> {
+        codec::encode_ids(context, parent, parent_is_remote, &mut self.bytes);
+        let (scope, span) = self.bytes.split_at(self.scope_len);
         Cell::new(Record { scope, span })
     }
 }

@@ -18,9 +18,9 @@ use super::{
     Span, Tracing,
     headers::Headers,
     recording::{Change, Recording},
-    request_spans::{Open, RequestSpans},
+    request_spans::RequestSpans,
     span::Role,
-    tracer::HANDOFF,
+    tracer::{HANDOFF, Purpose},
 };
 use crate::{
     note::{Cause, Note, TraceIds},
@@ -138,11 +138,9 @@ fn open(
         attributes: Some(attributes),
         ..SpanBuilder::default()
     };
-    let processor = &tracing.processor;
-    let (context, recording) = tracing.tracer.begin(builder, parent, true);
-    let server = recording.map(|it| Open::new(it, context.is_sampled(), recorded_elsewhere, processor));
+    let (context, server) = tracing.tracer.begin(builder, parent, Purpose::Server { recorded_elsewhere });
     let parent = parent.span().span_context().span_id();
-    RequestSpans::new(context, parent, server, Cow::Borrowed(processor), head.is_job())
+    RequestSpans::new(context, parent, server, Cow::Borrowed(&tracing.processor), head.is_job())
 }
 
 impl RequestTrace {

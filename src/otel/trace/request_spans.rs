@@ -16,41 +16,17 @@ use opentelemetry_sdk::trace::SpanData;
 
 use super::{
     kept::{self, Kept},
-    recording::Recording,
+    recording::{Open, Recording},
 };
 use crate::{
     note::Note,
     otel::{Processor, codec, export::Scratch, noted},
-    recorder::spans::{Cell, FRAMING, Record},
+    recorder::spans::{FRAMING, Record},
     util::sync::{Mutex, SpinLock},
 };
 
 /// The values of a span that is too large to keep are cut to this many characters.
 const SHORT_VALUE: usize = 1024;
-
-/// A span that has not ended.
-#[derive(Debug)]
-pub(super) struct Open {
-    recording: Recording,
-    sampled: bool,
-    /// Dropped only after the span is queued, so that at every moment the recorder has it open or finished.
-    record: Option<Cell>,
-}
-
-impl Open {
-    /// A sampled span goes in the recorder at once, without its first `skipped` attributes.
-    #[inline(always)]
-    pub(super) fn new(recording: Recording, sampled: bool, skipped: usize, processor: &Processor) -> Self {
-        let record = if sampled { recording.record(skipped, processor) } else { None };
-        Self { recording, sampled, record }
-    }
-
-    fn ensure_recorded(&mut self, processor: &Processor) {
-        if self.record.is_none() {
-            self.record = self.recording.record(0, processor);
-        }
-    }
-}
 
 /// What happens to an unsampled span when it ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -121,10 +97,6 @@ impl RequestSpans {
         self.job
     }
 
-    pub(super) fn processor(&self) -> &Processor {
-        &self.processor
-    }
-
     pub(super) fn offer(self: &Arc<Self>) {
         OFFERED.lock().insert(self.context.span_id().to_bytes(), Arc::downgrade(self));
     }
@@ -160,22 +132,21 @@ impl RequestSpans {
     }
 
     /// Returns the child's index. A child that started after the request was interrupted is given back.
-    #[inline(always)]
     pub(super) fn add_child(
         &self,
         mut child: Open,
         started: Option<SystemTime>,
-    ) -> Result<usize, Option<Box<Recording>>> {
+    ) -> Result<usize, Option<Recording>> {
         let mut state = self.state.lock();
         if let Some(at) = state.interrupted {
             drop(state);
             // A `tracing` span reaches the tracer when it is first entered or closed, which may be now.
             if started.is_none_or(|started| started >= at) {
-                return Err(Some(Box::new(child.recording)));
+                return Err(Some(child.recording));
             }
             if let Some(mut span) = child.recording.end(at) {
                 noted::interrupt(&mut span, at);
-                self.finished(&span, child.sampled);
+                if child.sampled { self.processor.push(&span) } else { self.keep(&span) }
             }
             return Err(None);
         }
@@ -185,10 +156,6 @@ impl RequestSpans {
         if let Some(index) = state.vacant.pop() {
             state.children[index] = Some(child);
             return Ok(index);
-        }
-        // Most requests have few spans open at once, and `Vec` would start with room for four.
-        if state.children.capacity() == 0 {
-            state.children.reserve_exact(2);
         }
         state.children.push(Some(child));
         Ok(state.children.len() - 1)
@@ -207,8 +174,11 @@ impl RequestSpans {
             state.vacant.push(index);
         }
         drop(state);
-        if let Some(span) = &child.recording.end(at) {
-            self.finished(span, child.sampled);
+        if child.sampled {
+            // At once, because the queue is in the recorder and the worker may die at any moment.
+            child.recording.export(at, &self.processor);
+        } else if let Some(span) = child.recording.end(at) {
+            self.keep(&span);
         }
     }
 
@@ -216,11 +186,8 @@ impl RequestSpans {
         self.state.lock().unwound.push((index, at));
     }
 
-    /// A sampled span is queued at once: the queue is in the recorder, and the worker may die at any moment.
-    fn finished(&self, span: &SpanData, sampled: bool) {
-        if sampled {
-            return self.processor.push(span);
-        }
+    /// Takes an unsampled span that has ended.
+    fn keep(&self, span: &SpanData) {
         let limit = self.processor.value_limit();
         let mut bytes = Scratch::take();
         codec::encode_scope(&span.instrumentation_scope, &mut bytes);
@@ -277,14 +244,14 @@ impl RequestSpans {
             self.end_child(index, at);
         }
         last_change(&mut server.recording);
-        match (server.recording.end(at), slow) {
-            (span, Some(slow)) => {
-                let mut span = noted::server_span(&slow, self.within_limit(span));
-                span.end_time = at;
-                self.processor.push_note(&span);
-            }
-            (Some(ref span), None) if server.sampled => self.processor.push(span),
-            _ => {}
+        if let Some(slow) = slow {
+            let mut span = noted::server_span(&slow, self.end_for_note(server.recording, at));
+            span.end_time = at;
+            self.processor.push_note(&span);
+        } else if server.sampled {
+            server.recording.export(at, &self.processor);
+        } else {
+            server.recording.end(at);
         }
     }
 
@@ -325,7 +292,7 @@ impl RequestSpans {
         let export = |span: &SpanData| self.processor.encode(self.processor.resource(), span, forced);
         let mut open = Vec::new();
         for child in children.into_iter().flatten() {
-            let Some(mut span) = self.within_limit(child.recording.end(note.at)) else { continue };
+            let Some(mut span) = self.end_for_note(child.recording, note.at) else { continue };
             if forced || child.sampled {
                 noted::interrupt(&mut span, note.at);
                 export(&span);
@@ -336,12 +303,11 @@ impl RequestSpans {
         note.open_spans = open.into_iter().map(|(_, name)| name).collect();
 
         let _record = server.as_mut().and_then(|server| server.record.take());
-        let span = server.and_then(|mut server| {
+        let mut span = server.and_then(|mut server| {
             last_change(&mut server.recording);
-            server.recording.end(note.at)
+            self.end_for_note(server.recording, note.at)
         });
         if forced || self.context.is_sampled() {
-            let mut span = self.within_limit(span);
             if let Some(slow) = slow {
                 span = Some(noted::server_span(&slow, span));
             }
@@ -359,11 +325,12 @@ impl RequestSpans {
     }
 
     /// A note's spans are queued without the limit on values, which the note's own are exempt from.
-    fn within_limit(&self, mut span: Option<SpanData>) -> Option<SpanData> {
-        if let (Some(span), Some(limit)) = (&mut span, self.processor.value_limit()) {
-            noted::cut_span(span, limit);
+    fn end_for_note(&self, recording: Recording, at: SystemTime) -> Option<SpanData> {
+        let mut span = *recording.end(at)?;
+        if let Some(limit) = self.processor.value_limit() {
+            noted::cut_span(&mut span, limit);
         }
-        span
+        Some(span)
     }
 }
 

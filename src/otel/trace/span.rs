@@ -27,7 +27,7 @@ enum Place {
     /// It has ended, or never recorded anything.
     Nowhere,
     /// It is not part of a request.
-    Alone(Box<Recording>, Processor),
+    Alone(Recording, Processor),
     Child(Arc<RequestSpans>, usize),
     Server(Arc<RequestSpans>, Role),
 }
@@ -49,7 +49,7 @@ impl Span {
     }
 
     pub(super) fn alone(context: SpanContext, recording: Recording, processor: Processor) -> Self {
-        Self { context, place: Place::Alone(Box::new(recording), processor) }
+        Self { context, place: Place::Alone(recording, processor) }
     }
 
     pub(super) fn child(context: SpanContext, spans: Arc<RequestSpans>, index: usize) -> Self {
@@ -131,11 +131,10 @@ impl trace::Span for Span {
         }
         match mem::replace(&mut self.place, Place::Nowhere) {
             Place::Nowhere => {}
-            Place::Alone(recording, processor) => {
-                if let Some(span) = recording.end(at).filter(|_| self.context.is_sampled()) {
-                    processor.push(&span);
-                }
+            Place::Alone(recording, processor) if self.context.is_sampled() => {
+                recording.export(at, &processor)
             }
+            Place::Alone(recording, _) => drop(recording.end(at)),
             Place::Child(spans, index) => {
                 // A panic closes a handler's spans on its way to the layer, before there is a note.
                 if std::thread::panicking() && request::entered().is_some_and(|it| Arc::ptr_eq(&it, &spans)) {

@@ -1,6 +1,6 @@
 //! A tracer that puts the spans of a request into its [`RequestSpans`].
 
-use std::{borrow::Cow, cell::Cell, sync::Arc};
+use std::{borrow::Cow, cell::Cell, sync::Arc, time::SystemTime};
 
 use opentelemetry::{
     Context, InstrumentationScope,
@@ -12,9 +12,9 @@ use opentelemetry_sdk::trace::{
 
 use super::{
     Span,
-    recording::{Change, Recording},
+    recording::{Change, Open, Opening, Recording},
     request,
-    request_spans::{Open, RequestSpans},
+    request_spans::RequestSpans,
     span::Role,
 };
 use crate::otel::{Processor, export};
@@ -39,9 +39,9 @@ impl trace::TracerProvider for Provider {
 /// The settings of a provider whose only processor is ours. With them a tracer can do without the SDK's
 /// spans, which cannot be read while they are open and keep nothing when they are unsampled.
 #[derive(Debug)]
-pub(crate) struct Sampling {
-    pub(crate) sampler: Box<dyn ShouldSample>,
-    pub(crate) limits: SpanLimits,
+pub(super) struct Sampling {
+    pub(super) sampler: Box<dyn ShouldSample>,
+    pub(super) limits: SpanLimits,
 }
 
 /// A tracer whose spans can be exported while they are open; see [`Telemetry::tracer`](crate::otel::Telemetry::tracer).
@@ -53,21 +53,53 @@ pub struct Tracer {
     processor: Processor,
 }
 
+/// What a span is to a request.
+#[derive(Clone, Copy)]
+pub(super) enum Purpose {
+    /// The span's record leaves out this many of its first attributes, which the request's own record has.
+    Server {
+        recorded_elsewhere: usize,
+    },
+    Child,
+    None,
+}
+
+impl Purpose {
+    /// Whether the span has its data even if it is not sampled. A child that the sampler drops from a
+    /// sampled trace is not wanted in a note either.
+    fn is_kept(self, parent: &SpanContext) -> bool {
+        match self {
+            Self::Server { .. } => true,
+            Self::Child => !parent.is_sampled(),
+            Self::None => false,
+        }
+    }
+
+    /// How many attributes its record skips, if it goes in the recorder when it is sampled.
+    fn recorded_from(self) -> Option<usize> {
+        match self {
+            Self::Server { recorded_elsewhere } => Some(recorded_elsewhere),
+            Self::Child => Some(0),
+            Self::None => None,
+        }
+    }
+}
+
 impl Tracer {
     pub(super) fn with_sampling(self, sampling: Option<Sampling>) -> Self {
         Self { sampling: sampling.map(Arc::new), ..self }
     }
 
-    /// Asks the sampler, and starts the span. If `keep`, it is recorded even though it is not sampled.
+    /// Asks the sampler, and starts the span.
     #[inline(always)]
     pub(super) fn begin(
         &self,
         mut builder: SpanBuilder,
         parent: &Context,
-        keep: bool,
-    ) -> (SpanContext, Option<Recording>) {
+        purpose: Purpose,
+    ) -> (SpanContext, Option<Open>) {
         let Some(Sampling { sampler, limits }) = self.sampling.as_deref() else {
-            return self.begin_in_sdk(builder, parent, keep);
+            return self.begin_in_sdk(builder, parent, purpose);
         };
         if parent.is_telemetry_suppressed() {
             return (SpanContext::NONE, None);
@@ -90,31 +122,50 @@ impl Tracer {
         let sampled = result.decision == SamplingDecision::RecordAndSample;
         let flags = above.trace_flags().with_sampled(sampled);
         let context = SpanContext::new(trace_id, random.new_span_id(), flags, false, result.trace_state);
-        if !sampled && !keep {
+        if !sampled && !purpose.is_kept(above) {
             return (context, None);
         }
         let recording = Recording::own(builder, &context, above, &self.scope, *limits);
-        (context, Some(recording))
+        let skipped = purpose.recorded_from().filter(|_| sampled);
+        let record = skipped.and_then(|skipped| recording.record(skipped, &self.processor));
+        (context, Some(Open { recording, sampled, record }))
     }
 
+    /// The SDK takes the builder and gives nothing of it back, so what may be needed is made beforehand.
     fn begin_in_sdk(
         &self,
         builder: SpanBuilder,
         parent: &Context,
-        keep: bool,
-    ) -> (SpanContext, Option<Recording>) {
-        let copy = keep.then(|| builder.clone());
+        purpose: Purpose,
+    ) -> (SpanContext, Option<Open>) {
+        let parent_span = parent.span();
+        let above = parent_span.span_context();
+        let copy = purpose.is_kept(above).then(|| builder.clone());
+        let skipped = purpose.recorded_from().filter(|_| self.processor.records());
+        let opening = skipped.filter(|_| copy.is_none()).map(|skipped| self.opening(&builder, skipped));
+
         let span = self.sdk.build_with_context(builder, parent);
         let context = span.span_context().clone();
+        let sampled = context.is_sampled();
+        let record = skipped.filter(|_| sampled).and_then(|skipped| {
+            let mut opening = opening.or_else(|| Some(self.opening(copy.as_ref()?, skipped)))?;
+            opening.record(&context, above.span_id(), above.is_remote())
+        });
         let recording = match copy {
-            _ if span.is_recording() => Some(Recording::Sdk(Box::new(span))),
+            _ if span.is_recording() => Recording::Sdk(Box::new(span)),
             Some(copy) if context.is_valid() => {
-                let limits = SpanLimits::default();
-                Some(Recording::own(copy, &context, parent.span().span_context(), &self.scope, limits))
+                Recording::own(copy, &context, above, &self.scope, SpanLimits::default())
             }
-            _ => None,
+            _ => return (context, None),
         };
-        (context, recording)
+        (context, Some(Open { recording, sampled, record }))
+    }
+
+    fn opening(&self, builder: &SpanBuilder, skipped: usize) -> Opening {
+        let kind = builder.span_kind.as_ref().unwrap_or(&SpanKind::Internal);
+        let start = builder.start_time.unwrap_or_else(SystemTime::now);
+        let attributes = builder.attributes.as_ref().and_then(|all| all.get(skipped..)).unwrap_or_default();
+        Opening::new(&self.scope, &builder.name, kind, start, attributes, &self.processor)
     }
 
     /// A server span of other instrumentation.
@@ -129,8 +180,7 @@ impl Tracer {
             return Span::server(spans, Role::Guest);
         }
         // Outside, it keeps its span, and the layer adopts that.
-        let (context, recording) = self.begin(builder, parent, true);
-        let server = recording.map(|it| Open::new(it, context.is_sampled(), 0, &self.processor));
+        let (context, server) = self.begin(builder, parent, Purpose::Server { recorded_elsewhere: 0 });
         let parent = parent.span().span_context().span_id();
         let spans = RequestSpans::new(context, parent, server, Cow::Owned(self.processor.clone()), false);
         spans.offer();
@@ -156,15 +206,13 @@ impl trace::Tracer for Tracer {
         let spans = parent.get::<Arc<RequestSpans>>().cloned().or_else(request::entered);
         let spans = spans.filter(|spans| spans.context().trace_id() == above.trace_id());
         let started = builder.start_time;
-        // A span that the sampler drops from a sampled trace is not wanted in a note either.
-        let (context, recording) = self.begin(builder, parent, spans.is_some() && !above.is_sampled());
-        let Some(recording) = recording else { return Span::ended(context) };
-        let Some(spans) = spans else { return Span::alone(context, recording, self.processor.clone()) };
-
-        let child = Open::new(recording, context.is_sampled(), 0, spans.processor());
+        let purpose = if spans.is_some() { Purpose::Child } else { Purpose::None };
+        let (context, child) = self.begin(builder, parent, purpose);
+        let Some(child) = child else { return Span::ended(context) };
+        let Some(spans) = spans else { return Span::alone(context, child.recording, self.processor.clone()) };
         match spans.add_child(child, started) {
             Ok(index) => Span::child(context, spans, index),
-            Err(Some(recording)) => Span::alone(context, *recording, self.processor.clone()),
+            Err(Some(recording)) => Span::alone(context, recording, self.processor.clone()),
             Err(None) => Span::ended(context),
         }
     }
