@@ -133,7 +133,7 @@ impl Outcome {
 
 /// Connects when it is first used, and has no timer, so an idle one wakes nobody.
 enum Connection {
-    Http(http::Client),
+    Http(Box<http::Client>),
     #[cfg(feature = "otlp-grpc")]
     Grpc(grpc::Client),
 }
@@ -142,7 +142,9 @@ impl Connection {
     fn new(config: &Arc<Config>) -> Self {
         let connector = Connector::new(config);
         match config.protocol {
-            Protocol::Http(protocol) => Self::Http(http::Client::new(config.clone(), protocol, connector)),
+            Protocol::Http(protocol) => {
+                Self::Http(Box::new(http::Client::new(config.clone(), protocol, connector)))
+            }
             #[cfg(feature = "otlp-grpc")]
             Protocol::Grpc => Self::Grpc(grpc::Client::new(config.clone(), connector)),
         }
