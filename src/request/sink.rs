@@ -26,9 +26,10 @@ pub(crate) trait Sink: Send + Sync {
     fn count_exit(&self, reason: &'static str);
     /// Exports what a worker left, and completes its notes from that.
     #[cfg(feature = "supervisor")]
-    fn inherit(&self, remains: &mut crate::recorder::recovery::Recovered);
-    /// Delivers what is queued, and returns by `deadline`. With an `heir`, what fails once is left for the supervisor.
-    fn flush(&self, deadline: Instant, heir: bool) -> Delivery;
+    fn inherit(&self, recovered: &mut crate::recorder::recovery::Recovered);
+    /// Delivers what is queued, and returns by `deadline`. With `hand_over`, what fails once is left for the
+    /// supervisor.
+    fn flush(&self, deadline: Instant, hand_over: bool) -> Delivery;
 }
 
 /// One request's spans.
@@ -95,9 +96,9 @@ impl fmt::Display for Delivery {
 }
 
 /// Flushes `sink` on this thread, since there may be no other to be had, and says what became of the spans.
-pub(crate) fn flush(sink: Option<Arc<dyn Sink>>, deadline: Instant, heir: bool) -> String {
+pub(crate) fn flush(sink: Option<Arc<dyn Sink>>, deadline: Instant, hand_over: bool) -> String {
     let Some(sink) = sink else { return "no telemetry to flush".to_owned() };
-    sink.flush(deadline, heir).to_string()
+    sink.flush(deadline, hand_over).to_string()
 }
 
 /// How many sinks have been set up and given to no worker.
