@@ -35,7 +35,7 @@ pub use self::server::{
 #[cfg(feature = "axum")]
 pub use self::worker::notice::watch;
 pub use self::{
-    config::Settings,
+    config::{MemoryLimit, Settings},
     lifecycle::phase::{Phase, Reason, Signal},
     note::{Cause, Frame, Note, RequestInfo},
     request::events::{RequestEvent, RequestState},

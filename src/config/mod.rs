@@ -4,13 +4,33 @@ mod parse;
 #[cfg(test)]
 mod tests;
 
-use std::{env, ffi::OsString, time::Duration};
+use std::{env, ffi::OsString, path::PathBuf, time::Duration};
 
 use crate::{Error, util::log};
 
 const PREFIX: &str = "LASTWORDS_";
 /// Tells a worker its role: `<control version>:<supervisor's pid>:<inode of the worker's socket>`.
 pub(crate) const ROLE: &str = "__LASTWORDS_WORKER";
+/// Set in every container of a pod.
+const KUBERNETES: &str = "KUBERNETES_SERVICE_HOST";
+
+/// A value of `max_memory`. A `u64` converts to [`Bytes`](Self::Bytes), and zero is off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemoryLimit {
+    /// No limit.
+    Off,
+    /// This many bytes.
+    Bytes(u64),
+    /// This share of the container's limit, up to 100.
+    Percent(u8),
+}
+
+impl From<u64> for MemoryLimit {
+    fn from(bytes: u64) -> Self {
+        Self::Bytes(bytes)
+    }
+}
 
 /// The one list of settings: documentation, name, kind (a module of [`parse`]) and default.
 macro_rules! for_each_setting {
@@ -45,6 +65,9 @@ macro_rules! for_each_setting {
             service_past_wait(bool): flag = false;
             /// The worker retires after this many requests, plus up to a tenth. Default: off.
             max_requests(impl Into<Option<u64>>): count = None;
+            /// The worker retires once its anonymous resident memory passes this many bytes, or this share
+            /// of the container's limit. Default: off.
+            max_memory(impl Into<$crate::MemoryLimit>): memory = MemoryLimit::Off;
             /// A worker that is not ready by then has failed. Default: 60 s.
             boot_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(60));
             /// How long serving goes on, with readiness failing, before the whole server drains.
@@ -71,6 +94,12 @@ macro_rules! for_each_setting {
             /// Bytes of shared memory in which each worker records its requests and spans; 0 switches
             /// the recorder off. Default: 24 MB.
             recorder_size(u64): size = 24_000_000;
+            /// A folder in which recorders are files, so that the next start can deliver them; `off` for
+            /// none. Default: under `/dev/shm` in Kubernetes, under systemd's runtime directory, else off.
+            recorder_dir(impl Into<std::path::PathBuf>): path = default_recorder_dir(|name| env::var_os(name));
+            /// A file that gets the reason when the server ends by itself, if it exists; `off` for none.
+            /// Default: `/dev/termination-log` in Kubernetes, else off.
+            termination_log(impl Into<std::path::PathBuf>): path = env::var_os(KUBERNETES).map(|_| "/dev/termination-log".into());
         }
     };
 }
@@ -143,7 +172,19 @@ pub(crate) fn any_variable() -> Option<String> {
 }
 
 fn default_shutdown_delay() -> Duration {
-    Duration::from_secs(if env::var_os("KUBERNETES_SERVICE_HOST").is_some() { 5 } else { 0 })
+    Duration::from_secs(if env::var_os(KUBERNETES).is_some() { 5 } else { 0 })
+}
+
+fn default_recorder_dir(variable: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
+    if variable(KUBERNETES).is_some() {
+        // The containers of a pod share `/dev/shm`.
+        let program = PathBuf::from(env::args_os().next().unwrap_or_default());
+        return Some(
+            format!("/dev/shm/lastwords-{}", program.file_name().unwrap_or_default().display()).into(),
+        );
+    }
+    let first = env::split_paths(&variable("RUNTIME_DIRECTORY")?).find(|path| path.is_absolute())?;
+    Some(first.join("lastwords"))
 }
 
 impl Settings {

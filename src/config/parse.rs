@@ -179,3 +179,46 @@ pub(super) mod optional_place {
         given(text.to_owned()).map(|text| super::place::read(&text)).transpose()
     }
 }
+
+pub(super) mod memory {
+    /// A smaller number is one of megabytes that lacks its unit.
+    const SMALLEST: u64 = 1_000_000;
+
+    pub(crate) type Value = crate::config::MemoryLimit;
+
+    pub(crate) fn given(value: Value) -> Value {
+        match value {
+            Value::Bytes(0) | Value::Percent(0) => Value::Off,
+            Value::Percent(percent) => Value::Percent(percent.min(100)),
+            value => value,
+        }
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        let read = match text.strip_suffix('%') {
+            _ if super::is_off(text) => Some(Value::Off),
+            Some(percent) => {
+                percent.trim().parse().ok().filter(|percent| *percent <= 100).map(Value::Percent)
+            }
+            None => parse_size::parse_size(text).ok().filter(|bytes| *bytes >= SMALLEST).map(Value::Bytes),
+        };
+        read.map(given).ok_or_else(|| "expected off, a size from 1MB, or a share such as 70%".to_owned())
+    }
+}
+
+pub(super) mod path {
+    use std::path::PathBuf;
+
+    pub(crate) type Value = Option<PathBuf>;
+
+    pub(crate) fn given(value: PathBuf) -> Value {
+        (!value.to_str().is_some_and(|text| text.is_empty() || super::is_off(text))).then_some(value)
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        if super::is_one_of(text, &["on", "true", "yes", "1"]) {
+            return Err("expected a path, or off".to_owned());
+        }
+        Ok(given(text.into()))
+    }
+}

@@ -96,6 +96,9 @@ fn bad_value_is_refused_with_its_variable_and_value() {
         ("workers", "100000"),
         ("service_past_wait", "maybe"),
         ("recorder_size", "1kB"),
+        ("max_memory", "150"),
+        ("max_memory", "101%"),
+        ("recorder_dir", "true"),
         ("listen", "3000"),
         ("listen", ":3000"),
         ("listen", "localhost:70000"),
@@ -107,6 +110,31 @@ fn bad_value_is_refused_with_its_variable_and_value() {
         let error = read(name, value).expect_err(value).to_string();
         assert!(error.starts_with(&format!("{}={value:?}: ", variable(name))), "{error}");
     }
+}
+
+#[test]
+fn max_memory_is_a_size_or_a_share() {
+    use super::MemoryLimit::{Bytes, Off, Percent};
+
+    for (text, limit) in
+        [("150MB", Bytes(150_000_000)), ("512Mi", Bytes(512 << 20)), ("70 %", Percent(70)), ("Off", Off)]
+    {
+        assert_eq!(read("max_memory", text).unwrap(), Settings::new().max_memory(limit), "{text}");
+    }
+    assert_eq!(Settings::new().max_memory(0).max_memory, Off);
+}
+
+#[test]
+fn recorder_dir_is_on_by_itself_in_kubernetes_and_under_systemd() {
+    let with =
+        |set: &str| super::default_recorder_dir(|name| (name == set).then(|| "/run/app:/run/more".into()));
+    assert!(with("KUBERNETES_SERVICE_HOST").unwrap().starts_with("/dev/shm"));
+    assert_eq!(with("RUNTIME_DIRECTORY"), Some("/run/app/lastwords".into()));
+    assert_eq!(with("HOME"), None);
+    assert_eq!(
+        read_over(Settings::new().recorder_dir("/x"), "recorder_dir", "OFF").unwrap().recorder_dir,
+        None
+    );
 }
 
 #[test]

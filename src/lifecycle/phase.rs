@@ -95,6 +95,8 @@ pub enum Reason {
     SupervisorGone,
     /// It failed to boot; for a supervisor, no worker ever booted.
     BootFailed,
+    /// It outgrew `max_memory`.
+    Memory,
 }
 
 impl Reason {
@@ -109,6 +111,7 @@ impl Reason {
             Self::Application => "application",
             Self::SupervisorGone => "supervisor_gone",
             Self::BootFailed => "boot_failed",
+            Self::Memory => "memory",
         }
     }
 

@@ -24,6 +24,8 @@ pub(crate) enum Event {
     Hurry,
     /// A thread or the whole runtime has not come back within `stuck_timeout`.
     Stuck,
+    /// It has outgrown `max_memory`, which retires it.
+    Oversized,
     /// How the runtime answers the watchdog.
     Runtime {
         unresponsive: bool,
@@ -49,6 +51,7 @@ pub(crate) struct LifecycleState {
     drained: bool,
     unresponsive: bool,
     wedged: bool,
+    oversized: bool,
     stuck_since: Option<Instant>,
     notice_until: Option<Instant>,
     flush_started: Option<Instant>,
@@ -103,6 +106,10 @@ impl LifecycleState {
             Event::Stuck => {
                 self.stuck_since.get_or_insert(now);
                 phase
+            }
+            Event::Oversized => {
+                self.oversized = true;
+                self.retire(Reason::Memory)
             }
             Event::Runtime { unresponsive, wedged } => {
                 self.unresponsive = unresponsive;
@@ -173,6 +180,12 @@ impl LifecycleState {
     /// Whether that has lasted for `stuck_timeout`, and no request's deadline explains it.
     pub(crate) fn is_wedged(&self) -> bool {
         self.wedged
+    }
+
+    /// Whether it gets worse by serving on, whatever it first retired for.
+    #[cfg(feature = "supervisor")]
+    pub(crate) fn needs_successor_soon(&self) -> bool {
+        self.oversized || self.stuck_since.is_some()
     }
 
     pub(crate) fn stuck_since(&self) -> Option<Instant> {

@@ -12,6 +12,7 @@ use crate::{
     sys::{
         images::{self, Image},
         memory::{self, Block},
+        snapshot::ThreadId,
     },
     util::{clock, sync::Mutex},
 };
@@ -90,7 +91,6 @@ pub(crate) struct MemoryUse {
     pub(crate) oom_kills: u64,
 }
 
-#[allow(dead_code)]
 pub(crate) fn set_memory(memory: MemoryUse) {
     set(RESIDENT, memory.resident);
     set(NEAR_LIMIT, memory.near_limit.into());
@@ -109,12 +109,11 @@ pub(crate) fn set_panic(text: &str) {
 }
 
 /// Records a crash. Does not allocate, because the thread that crashed may hold the allocator's lock.
-#[allow(dead_code)]
-pub(super) fn set_crash(signal: i32, thread: u32, stack: &[usize]) {
+pub(super) fn set_crash(signal: i32, thread: ThreadId, stack: &[usize]) {
     let Some(recorder) = RECORDER.get() else { return };
     let mut block = recorder.header.crash.lock();
     block.publish(0);
-    let facts = [clock::now(), signal as u64, thread.into()];
+    let facts = [clock::now(), signal as u64, thread.as_u32().into()];
     let words = facts.into_iter().chain(stack.iter().map(|address| *address as u64));
     let mut len = 0;
     for (room, word) in block.body_mut().as_chunks_mut().0.iter_mut().zip(words) {

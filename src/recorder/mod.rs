@@ -5,8 +5,9 @@
 //! [`Block`], whose head is published after its body. Without a recorder, requests and finished spans
 //! live on the heap.
 
+#[cfg(unix)]
+pub(crate) mod folder;
 mod header;
-#[allow(dead_code)]
 pub(crate) mod recovery;
 pub(crate) mod requests;
 #[cfg(feature = "otel")]
@@ -18,10 +19,13 @@ pub(crate) mod tests;
 use std::{fs::File, io, slice::ChunksExactMut, sync::OnceLock};
 
 use self::header::Header;
-pub(crate) use self::header::{set_clock, set_panic};
+pub(crate) use self::header::{MemoryUse, set_clock, set_memory, set_panic};
 use crate::{
-    sys::memory::{self, Block},
-    util::{log, sync::Mutex},
+    sys::{
+        memory::{self, Block},
+        snapshot::Crashes,
+    },
+    util::{log, sync, sync::Mutex},
 };
 
 const WORD: usize = size_of::<u64>();
@@ -61,14 +65,12 @@ struct Pages {
 static RECORDER: OnceLock<Recorder> = OnceLock::new();
 
 /// Makes an empty file into an unused recorder of `size` bytes, of which only the header takes up space.
-#[allow(dead_code)]
 pub(crate) fn prepare(file: &File, size: u64) -> io::Result<()> {
     memory::set_len(file, size)?;
     memory::reserve(file, 0, PAGE)
 }
 
 /// Records into a file from [`prepare`] from now on, as the worker of that `index`.
-#[allow(dead_code)]
 pub(crate) fn install(file: File, index: usize) -> io::Result<()> {
     let mut unused = memory::map(&file)?.chunks_exact_mut(PAGE_WORDS);
     let (header, resource) = Header::write(unused.next().ok_or(io::ErrorKind::UnexpectedEof)?, index);
@@ -77,7 +79,18 @@ pub(crate) fn install(file: File, index: usize) -> io::Result<()> {
     let pages = Mutex::new(Pages { file, used: 1, unused, left });
     let _ = RECORDER.set(Recorder { header, resource: Mutex::new(resource), pages });
     set_clock();
+    if let Some(mut crashes) = Crashes::watch() {
+        sync::spawn("crashes", move || {
+            loop {
+                crashes.next(header::set_crash)
+            }
+        });
+    }
     Ok(())
+}
+
+pub(crate) fn is_on() -> bool {
+    RECORDER.get().is_some()
 }
 
 /// A shared page, without its first word.

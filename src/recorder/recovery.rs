@@ -1,7 +1,7 @@
 //! Reads what a worker left in its recorder. Nothing in there is trusted.
 
 use std::{
-    collections::HashMap,
+    collections::BTreeMap,
     io::Read,
     time::{Duration, SystemTime},
 };
@@ -21,6 +21,7 @@ use crate::{
 
 /// A worker that lives says so at least this often.
 const HEARTBEAT: Nanos = SECOND;
+const OOM: &str = "SIGKILL, OOM";
 
 /// What a worker had not finished or delivered.
 #[derive(Debug)]
@@ -36,13 +37,14 @@ pub(crate) struct Recovered {
     pub(crate) open: Vec<Vec<u8>>,
     /// Runs of records of finished spans, and whether they belong to notes.
     pub(crate) finished: Vec<(Vec<u8>, bool)>,
-    /// For each note, the addresses of its stack, which mean something only with `images`.
-    pub(crate) stacks: Vec<Vec<usize>>,
+    /// For each note, the addresses of its stacks, which mean something only with `images`.
+    pub(crate) stacks: Vec<Vec<Vec<usize>>>,
     pub(crate) images: Vec<Image>,
     pub(crate) pid: u64,
     pub(crate) index: usize,
     /// How it died, as the notes have it.
     pub(crate) exit: String,
+    pub(crate) is_oom: bool,
 }
 
 /// What is known of a death from outside the worker.
@@ -51,9 +53,17 @@ pub(crate) struct Death {
     /// How and when the process ended, if a supervisor saw it.
     pub(crate) exit: Option<(String, SystemTime)>,
     /// The stacks of a frozen worker, by thread id.
-    pub(crate) threads: HashMap<u32, Vec<usize>>,
+    pub(crate) threads: BTreeMap<u32, Vec<usize>>,
     /// The inode of the reader's memory cgroup, and how many of its processes the kernel has killed.
     pub(crate) oom_kills: Option<(u64, u64)>,
+}
+
+/// What a worker has loaded, from the start of its recorder.
+#[cfg(feature = "supervisor")]
+pub(crate) fn images(memory: &std::fs::File) -> Vec<Image> {
+    let mut page = vec![0; PAGE];
+    let _ = std::os::unix::fs::FileExt::read_exact_at(memory, &mut page, 0);
+    StoredHeader::read(&page).unwrap_or_default().images
 }
 
 /// Reads `memory` up to its first unused page. The error says why it cannot be read at all.
@@ -64,6 +74,7 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, St
     let (exit, at) = ending(&mut header, death);
     let mut recovered = Recovered {
         at,
+        is_oom: exit == OOM,
         exit,
         pid: header.pid,
         index: header.index,
@@ -110,13 +121,18 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, St
         let mut note = recovered.note(Note::new(Cause::WorkerDied, None, Duration::ZERO), &header);
         add_panic(&mut note, &header, crash.at.saturating_sub(HEARTBEAT));
         recovered.notes.push(note);
-        recovered.stacks.push(crash.stack.clone());
+        recovered.stacks.push(vec![crash.stack.clone()]);
+    } else if !death.threads.is_empty() && requests.iter().all(|request| request.thread == 0) {
+        // No request's note would have any of a frozen worker's stacks.
+        let silent_for = at.duration_since(header.wall_time(header.last_seen)).unwrap_or_default();
+        recovered.notes.push(recovered.note(Note::new(Cause::Stuck, None, silent_for), &header));
+        recovered.stacks.push(death.threads.values().cloned().collect());
     }
     for request in requests {
         let sample = request.stack.and_then(|place| samples.get(place));
         let exact = crash.filter(|_| crashed(&request)).map(|crash| &crash.stack);
         let stack = exact.or(death.threads.get(&request.thread)).or(sample);
-        recovered.stacks.push(stack.cloned().unwrap_or_default());
+        recovered.stacks.push(stack.cloned().into_iter().collect());
 
         let elapsed = at.duration_since(header.wall_time(request.started)).unwrap_or_default();
         let mut note = recovered.note(Note::new(request.cause, Some(request.info), elapsed), &header);
@@ -155,7 +171,11 @@ fn ending(header: &mut StoredHeader, death: &Death) -> (String, SystemTime) {
     };
     header.crash = header.crash.take().filter(was_fatal);
     let (exit, at) = match (&death.exit, &header.crash) {
-        (Some(exit), _) => exit.clone(),
+        // The process ends only when its core dump is written.
+        (Some((exit, at)), Some(crash)) => {
+            (exit.clone(), header.wall_time(crash.at.saturating_add(HEARTBEAT)).min(*at))
+        }
+        (Some(exit), None) => exit.clone(),
         (None, Some(crash)) => (signal_name(crash.signal), header.wall_time(crash.at)),
         (None, None) => {
             let latest = header.wall_time(header.last_seen.saturating_add(HEARTBEAT));
@@ -167,9 +187,7 @@ fn ending(header: &mut StoredHeader, death: &Death) -> (String, SystemTime) {
     }
     let MemoryUse { cgroup, oom_kills, near_limit, .. } = header.memory;
     let exit = match (exit.as_str(), death.oom_kills) {
-        ("SIGKILL" | "killed", Some((same, now))) if same == cgroup && now > oom_kills => {
-            "SIGKILL, OOM".to_owned()
-        }
+        ("SIGKILL" | "killed", Some((same, now))) if same == cgroup && now > oom_kills => OOM.to_owned(),
         // A container that restarts has a new cgroup, which does not remember the kill.
         ("killed", _) if near_limit => "killed near the memory limit".to_owned(),
         _ => exit,

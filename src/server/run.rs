@@ -10,7 +10,7 @@ use crate::{
     supervisor::link::Link,
     sys,
     util::{log, socket::Bound},
-    worker::signals,
+    worker::{signals, termination},
 };
 
 impl Server {
@@ -60,7 +60,10 @@ impl Server {
         }
         let result = match Link::inherited() {
             Ok(Some(inherited)) => self.run_supervised(inherited, boot),
-            Ok(None) => self.run_first(boot),
+            Ok(None) => {
+                let settings = self.settings.clone();
+                self.run_first(boot).inspect_err(|error| termination::write(&settings, &error.to_string()))
+            }
             Err(error) => Err(error),
         };
         log::flush();

@@ -1,6 +1,7 @@
 //! A worker process, as its supervisor holds it.
 
 use std::{
+    collections::BTreeMap,
     env,
     fs::File,
     io::{self, IoSlice},
@@ -12,7 +13,8 @@ use std::{
     },
     path::{self, PathBuf},
     process::Command,
-    time::Instant,
+    sync::Arc,
+    time::{Duration, Instant},
 };
 
 use rustix::{
@@ -28,12 +30,17 @@ use super::{
     policy::{Id, Offence},
     protocol::{self, Orders, Report, VERSION},
 };
-use crate::{config::ROLE, sys, util::log};
+use crate::{config::ROLE, recorder, sys, util::sync::Detached, worker::recovery::Source};
+
+/// Reading a process can block, as when one of its threads waits for a dead disk.
+const INSPECTION_WAIT: Duration = Duration::from_secs(1);
+
+type Stacks = BTreeMap<u32, Vec<usize>>;
 
 /// A program that stays the same whatever happens to its file.
 #[derive(Debug)]
 pub(super) struct Program {
-    file: File,
+    file: Arc<File>,
     path: PathBuf,
 }
 
@@ -43,7 +50,7 @@ impl Program {
     }
 
     pub(super) fn at(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { file: File::open(&path)?, path })
+        Ok(Self { file: File::open(&path)?.into(), path })
     }
 
     /// Where a deployment puts a new version: the path that this program was started by, with its
@@ -70,10 +77,16 @@ pub(super) struct Child {
     pub(super) pid: Pid,
     pub(super) index: usize,
     pub(super) born: Instant,
-    pub(super) memory: Option<File>,
+    pub(super) recorder: Option<Source>,
+    pub(super) program: Arc<File>,
     pub(super) orders: watch::Sender<Orders>,
     pub(super) report: Report,
     pub(super) killed_for: Option<Offence>,
+    pub(super) dumps_core: bool,
+    /// The stacks of its threads, if it was frozen.
+    pub(super) stacks: Stacks,
+    /// While those are being read, with the time at which it is killed all the same.
+    inspection: Option<(Detached<Stacks>, Instant)>,
     /// Once it has been reaped.
     pub(super) exit: Option<(WaitStatus, std::time::SystemTime)>,
     /// Once everything it said has been read.
@@ -86,30 +99,24 @@ impl Child {
         id: Id,
         program: &Program,
         listener: BorrowedFd<'_>,
-        recorder_size: u64,
+        recorder: Option<Source>,
         orders: Orders,
         news: mpsc::Sender<News>,
     ) -> io::Result<Self> {
-        let memory = (recorder_size > 0)
-            .then(|| {
-                sys::memory::anonymous_file()
-                    .and_then(|file| crate::recorder::prepare(&file, recorder_size).map(|()| file))
-            })
-            .transpose()
-            .unwrap_or_else(|error| {
-                log::warn(format!(
-                    "worker {} has no recorder, so if it is killed it leaves no notes: {error}",
-                    orders.index
-                ));
-                None
-            });
         let (socket, theirs) = UnixStream::pair()?;
-        send(&socket, &[listener].into_iter().chain(memory.as_ref().map(AsFd::as_fd)).collect::<Vec<_>>())?;
+        send(
+            &socket,
+            &[listener].into_iter().chain(recorder.as_ref().map(|it| it.file().as_fd())).collect::<Vec<_>>(),
+        )?;
         socket.set_nonblocking(true)?;
         let talk = tokio::net::UnixStream::from_std(socket.try_clone()?)?;
 
         let mut arguments = env::args_os();
-        let mut command = Command::new(sys::process::executable(&program.file, &program.path));
+        let mut command = Command::new(if cfg!(target_os = "linux") {
+            sys::process::path_of(&program.file)
+        } else {
+            program.path.clone()
+        });
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
         command.env(ROLE, format!("{VERSION}:{}:{}", std::process::id(), rustix::fs::fstat(&theirs)?.st_ino));
         for of_systemd in ["NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_PID", "LISTEN_FDNAMES"] {
@@ -120,14 +127,18 @@ impl Child {
 
         let (index, orders) = (orders.index, watch::Sender::new(orders));
         let (reports, commands) = talk.into_split();
-        tokio::spawn(command_it(commands, orders.subscribe()));
-        tokio::spawn(hear_it(id, reports, news));
+        tokio::spawn(send_orders(commands, orders.subscribe()));
+        tokio::spawn(read_reports(id, reports, news));
         let (born, report) = (Instant::now(), Report::default());
         Ok(Self {
             pid,
             index,
             born,
-            memory,
+            recorder,
+            program: program.file.clone(),
+            dumps_core: false,
+            stacks: Stacks::new(),
+            inspection: None,
             orders,
             report,
             killed_for: None,
@@ -137,19 +148,60 @@ impl Child {
         })
     }
 
+    pub(super) fn id(&self) -> u32 {
+        self.pid.as_raw_nonzero().get().unsigned_abs()
+    }
+
     pub(super) fn name(&self) -> String {
-        format!("worker {} (pid {})", self.index, self.pid.as_raw_nonzero())
+        format!("worker {} (pid {})", self.index, self.id())
+    }
+
+    /// Why it needs a successor. One that has no reason of its own is being reloaded.
+    pub(super) fn reason(&self) -> &str {
+        match self.killed_for {
+            Some(offence) => offence.describe(),
+            None if self.dumps_core || self.exit.is_some() && self.report.reason.is_none() => "it died",
+            None => self.report.reason.as_deref().unwrap_or("SIGHUP"),
+        }
     }
 
     pub(super) fn order(&self, change: impl FnOnce(&mut Orders)) {
         self.orders.send_modify(change);
     }
 
+    /// A frozen worker is only stopped, until [`finish_kill`](Self::finish_kill) has its stacks.
     pub(super) fn kill(&mut self, offence: Offence) {
+        if self.exit.is_some() {
+            return;
+        }
+        self.killed_for = Some(offence);
+        match self.recorder.as_ref().filter(|_| offence == Offence::Frozen) {
+            Some(source) => {
+                self.signal(Signal::STOP);
+                let (id, images) = (self.id(), recorder::recovery::images(source.file()));
+                let reading = Detached::start("inspect", move || sys::snapshot::stacks_of(id, &images));
+                self.inspection = Some((reading, Instant::now() + INSPECTION_WAIT));
+            }
+            None => self.signal(Signal::KILL),
+        }
+    }
+
+    /// False while its stacks are still being read.
+    pub(super) fn finish_kill(&mut self, now: Instant) -> bool {
+        let Some((reading, deadline)) = &self.inspection else { return true };
+        match reading.wait(now) {
+            None if now < *deadline => return false,
+            read => self.stacks = read.and_then(Result::ok).unwrap_or_default(),
+        }
+        self.inspection = None;
+        self.signal(Signal::KILL);
+        true
+    }
+
+    fn signal(&self, signal: Signal) {
         // Once it is reaped, the id may be another process's.
         if self.exit.is_none() {
-            self.killed_for = Some(offence);
-            let _ = rustix::process::kill_process(self.pid, Signal::KILL);
+            let _ = rustix::process::kill_process(self.pid, signal);
         }
     }
 
@@ -163,8 +215,7 @@ impl Child {
 /// How a process ended: `SIGKILL`, or `exit status 3`.
 pub(super) fn describe(status: WaitStatus) -> String {
     match (status.terminating_signal(), status.exit_status()) {
-        (Some(signal), _) => signal_hook::low_level::signal_name(signal)
-            .map_or_else(|| format!("signal {signal}"), str::to_owned),
+        (Some(signal), _) => sys::process::signal_name(signal),
         (_, status) => format!("exit status {}", status.unwrap_or_default()),
     }
 }
@@ -178,7 +229,7 @@ fn send(socket: &UnixStream, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
     Ok(())
 }
 
-async fn command_it(mut socket: tokio::net::unix::OwnedWriteHalf, mut orders: watch::Receiver<Orders>) {
+async fn send_orders(mut socket: tokio::net::unix::OwnedWriteHalf, mut orders: watch::Receiver<Orders>) {
     loop {
         let line = protocol::line(&*orders.borrow_and_update());
         if socket.write_all(&line).await.is_err() || orders.changed().await.is_err() {
@@ -187,7 +238,7 @@ async fn command_it(mut socket: tokio::net::unix::OwnedWriteHalf, mut orders: wa
     }
 }
 
-async fn hear_it(id: Id, socket: tokio::net::unix::OwnedReadHalf, news: mpsc::Sender<News>) {
+async fn read_reports(id: Id, socket: tokio::net::unix::OwnedReadHalf, news: mpsc::Sender<News>) {
     let mut lines = BufReader::new(socket).lines();
     while let Ok(Some(line)) = lines.next_line().await {
         // The last line of a worker that was killed may be half a one.

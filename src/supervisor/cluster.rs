@@ -14,17 +14,18 @@ use tokio::sync::{mpsc, watch};
 
 use super::{
     Setup,
-    board::Board,
     child::{Child, News, Program},
     policy::{Action, Event, Id, Image, Policy},
     protocol::{self, Orders, Report},
-    recovery,
+    recovery::{self, Recorders},
+    status::StatusSource,
 };
 use crate::{
     Error, Reason, Settings, Signal,
     config::Wishes,
     recorder,
     request::{group::RECENT_NOTES, sink::Sink},
+    sys,
     util::{log, socket::Bound},
     worker::probes::{
         Source, status,
@@ -34,6 +35,9 @@ use crate::{
 
 /// Readiness holds this long with no worker serving; the kernel keeps the connections meanwhile.
 const VACANCY: Duration = Duration::from_secs(5);
+
+/// How often a frozen worker's stacks are looked for while they are being read.
+const INSPECTION_POLL: Duration = Duration::from_millis(5);
 
 /// Why and by when the server stops.
 #[derive(Clone, Debug)]
@@ -49,7 +53,7 @@ pub(super) struct Ending {
 }
 
 pub(super) struct Cluster {
-    pub(super) board: Board,
+    pub(super) status: StatusSource,
     settings: Settings,
     policy: Policy,
     children: BTreeMap<Id, Child>,
@@ -61,6 +65,9 @@ pub(super) struct Cluster {
     wishes: watch::Sender<Wishes>,
     news: mpsc::Sender<News>,
     sink: Option<Arc<dyn Sink>>,
+    recorders: Recorders,
+    /// When the workers were last checked for a core dump.
+    dumps_checked: Instant,
     /// The part of `stop_timeout` that is the supervisor's own.
     reserve: Duration,
     ending: Option<Ending>,
@@ -72,11 +79,11 @@ pub(super) struct Cluster {
 }
 
 impl Cluster {
-    pub(super) fn new(setup: Setup, news: mpsc::Sender<News>) -> Result<Self, Error> {
+    pub(super) fn new(setup: Setup, news: mpsc::Sender<News>, recorders: Recorders) -> Result<Self, Error> {
         let Setup { settings, listener, wishes, hooks, sink, .. } = setup;
         let for_hooks = if hooks.is_empty() { Duration::ZERO } else { settings.hook_timeout };
         Ok(Self {
-            board: Board::default(),
+            status: StatusSource::default(),
             policy: Policy::new(settings.clone(), fastrand::u64(..)),
             children: BTreeMap::new(),
             listener: Some(listener),
@@ -92,6 +99,8 @@ impl Cluster {
             wishes,
             news,
             sink,
+            recorders,
+            dumps_checked: Instant::now(),
             ending: None,
             interrupted: false,
             last_failure: None,
@@ -113,36 +122,76 @@ impl Cluster {
         }
         let gone: Vec<_> =
             self.children.extract_if(.., |_, child| child.exit.is_some() && child.silent).collect();
-        gone.iter().for_each(|(id, _)| self.policy.on(Event::Exited(*id), Instant::now()));
-        // Successors start before the dead are spoken for.
+        for (id, _) in &gone {
+            self.policy.on(Event::Exited(*id), Instant::now());
+        }
+        self.check_for_dumps();
         let mut next = loop {
             let (actions, next) = self.policy.step(Instant::now());
             if actions.is_empty() {
                 break next;
             }
-            actions.into_iter().for_each(|action| self.act(action));
+            for action in actions {
+                self.act(action);
+            }
         };
-        gone.iter().for_each(|(_, child)| self.bury(child));
+        for (_, child) in gone {
+            self.on_exit(child);
+        }
+        for child in self.children.values_mut() {
+            if !child.finish_kill(Instant::now()) {
+                next = next.min(Instant::now() + INSPECTION_POLL);
+            }
+        }
 
         let drain_at = self.ending.as_ref().map(|ending| ending.drain_at);
         self.listener.take_if(|_| drain_at.is_some_and(|at| at <= Instant::now()));
         next = drain_at.filter(|_| self.listener.is_some()).map_or(next, |at| at.min(next));
         self.programs.retain(|image, _| self.policy.needs(*image));
-        self.post();
+        self.publish();
         next
+    }
+
+    /// A worker that dumps core is silent, and a kill would cut its dump short.
+    fn check_for_dumps(&mut self) {
+        let now = Instant::now();
+        if now < self.dumps_checked + self.policy.tick() / 2 {
+            return;
+        }
+        self.dumps_checked = now;
+        for (id, child) in
+            self.children.iter_mut().filter(|(_, child)| child.exit.is_none() && !child.dumps_core)
+        {
+            if sys::process::is_dumping_core(child.id()) {
+                log::error(format!("{} has crashed, and dumps core", child.name()));
+                child.dumps_core = true;
+                self.policy.on(Event::Dumping(*id), now);
+            }
+        }
     }
 
     fn act(&mut self, action: Action) {
         match action {
             Action::Start { id, index, image } => self.start(id, index, image),
             Action::Relieve(id, reason) => {
-                self.children
-                    .get(&id)
-                    .into_iter()
-                    .for_each(|child| child.order(|orders| orders.relieved = Some(reason.to_string())));
+                if let Some(child) = self.children.get(&id) {
+                    child.order(|orders| orders.relieved = Some(reason.to_string()));
+                }
             }
             Action::Kill(id, offence) => {
-                self.children.get_mut(&id).into_iter().for_each(|child| child.kill(offence))
+                if let Some(child) = self.children.get_mut(&id) {
+                    child.kill(offence);
+                }
+            }
+            Action::Hold(id, time) => {
+                if let Some(child) = self.children.get(&id) {
+                    log::warn(format!(
+                        "{} reached term_on_timeout, and replacing its predecessors did not help, so it serves on \
+                         for {} s unless a thread blocks; look for the cause outside the worker",
+                        child.name(),
+                        time.as_secs()
+                    ));
+                }
             }
             Action::AbandonReload => log::error(format!(
                 "{} does not boot, so the workers stay on the program before it",
@@ -157,7 +206,7 @@ impl Cluster {
         let orders = Orders {
             index,
             layout: recorder::LAYOUT,
-            heir: self.sink.is_some(),
+            recovers_spans: self.sink.is_some(),
             settings,
             ..Orders::default()
         };
@@ -167,7 +216,7 @@ impl Cluster {
                     id,
                     program,
                     listener.as_fd(),
-                    self.settings.recorder_size,
+                    self.recorders.create(),
                     orders,
                     self.news.clone(),
                 ),
@@ -176,13 +225,7 @@ impl Cluster {
         match started {
             Ok(child) => {
                 let before = self.children.values().rev().find(|other| other.index == index);
-                let why = before.map(|it| {
-                    format!(
-                        ", to replace pid {}: {}",
-                        it.pid.as_raw_nonzero(),
-                        it.report.reason.as_deref().unwrap_or("SIGHUP")
-                    )
-                });
+                let why = before.map(|it| format!(", to replace pid {}: {}", it.id(), it.reason()));
                 log::info(format!("{} started{}", child.name(), why.unwrap_or_default()));
                 self.children.insert(id, child);
             }
@@ -194,24 +237,23 @@ impl Cluster {
         }
     }
 
-    fn bury(&mut self, child: &Child) {
-        let (why, notes) = recovery::settle(child, self.sink.as_deref());
-        self.remember(notes.iter().rev().map(NoteStatus::of));
-        match &mut self.ending {
-            Some(ending) if !child.report.flushing => ending.flush_by = None,
-            _ => {}
+    fn on_exit(&mut self, child: Child) {
+        if let Some(ending) = self.ending.as_mut().filter(|_| !child.report.flushing) {
+            ending.flush_by = None;
         }
-        if child.report.boot_error.is_some() || self.last_failure.is_none() {
+        let has_boot_error = child.report.boot_error.is_some();
+        let why = recovery::report_exit(child, self.sink.as_deref(), self.recorders.recovery());
+        if has_boot_error || self.last_failure.is_none() {
             self.last_failure = Some(why);
         }
     }
 
-    fn remember(&mut self, notes: impl Iterator<Item = NoteStatus>) {
+    pub(super) fn remember(&mut self, notes: impl Iterator<Item = NoteStatus>) {
         self.notes.extend(notes);
         self.notes.drain(..self.notes.len().saturating_sub(RECENT_NOTES));
     }
 
-    pub(super) fn on_news(&mut self, id: Id, report: Option<Box<Report>>) {
+    pub(super) fn on_report(&mut self, id: Id, report: Option<Box<Report>>) {
         let (Some(child), now) = (self.children.get_mut(&id), Instant::now()) else { return };
         let Some(mut report) = report else { return child.silent = true };
         let (changes, notes) = (std::mem::take(&mut report.changes), std::mem::take(&mut report.notes));
@@ -225,9 +267,12 @@ impl Cluster {
             report.booted.then_some(Event::Ready(id)),
             (report.beats != before.beats).then_some(Event::Heard(id)),
             report.reason.as_deref().map(|reason| Event::Retiring(id, protocol::reason(reason))),
+            report.urgent.then_some(Event::Urgent(id)),
             report.draining.then_some(Event::Draining(id)),
         ];
-        events.into_iter().flatten().for_each(|event| self.policy.on(event, now));
+        for event in events.into_iter().flatten() {
+            self.policy.on(event, now);
+        }
         if let Some(flush_by) = self
             .ending
             .as_mut()
@@ -237,9 +282,9 @@ impl Cluster {
             *flush_by = now + self.settings.flush_timeout;
         }
         if report.status_wanted != before.status_wanted {
-            let (board, orders, wanted) = (self.board.clone(), child.orders.clone(), report.status_wanted);
+            let (source, orders, wanted) = (self.status.clone(), child.orders.clone(), report.status_wanted);
             tokio::spawn(async move {
-                let status = board.status().await;
+                let status = source.status().await;
                 orders.send_modify(|orders| orders.status = (wanted, status));
             });
         }
@@ -258,8 +303,12 @@ impl Cluster {
             Signal::Term | Signal::Quit | Signal::Int => {
                 self.stop(Reason::Signal(signal));
                 if signal == Signal::Int && std::mem::replace(&mut self.interrupted, true) {
-                    self.ending.iter_mut().for_each(|ending| ending.hurried = true);
-                    self.children.values().for_each(|child| child.order(|orders| orders.hurried = true));
+                    if let Some(ending) = &mut self.ending {
+                        ending.hurried = true;
+                    }
+                    for child in self.children.values() {
+                        child.order(|orders| orders.hurried = true);
+                    }
                 }
                 return;
             }
@@ -276,8 +325,8 @@ impl Cluster {
                     ));
                 }
             },
-            Signal::Ttin => Event::AddSeat,
-            Signal::Ttou => Event::RemoveSeat,
+            Signal::Ttin => Event::AddWorker,
+            Signal::Ttou => Event::RemoveWorker,
         };
         self.policy.on(event, Instant::now());
     }
@@ -299,7 +348,9 @@ impl Cluster {
             delay: millis(ending.drain_at),
             within: millis(ending.workers_by),
         };
-        self.children.values().for_each(|child| child.order(|orders| orders.stop = Some(stop.clone())));
+        for child in self.children.values() {
+            child.order(|orders| orders.stop = Some(stop.clone()));
+        }
         self.policy.on(Event::Stop(ending.workers_by + self.reserve / 10), now);
     }
 
@@ -313,21 +364,21 @@ impl Cluster {
         while process::getpid().is_init()
             && let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG)
         {
-            self.children
-                .values_mut()
-                .filter(|child| child.pid == pid)
-                .for_each(|child| child.reaped(status));
+            if let Some(child) = self.children.values_mut().find(|child| child.pid == pid) {
+                child.reaped(status);
+            }
         }
     }
 
     /// Brings the workers' orders and the probes up to date.
-    fn post(&mut self) {
-        let (wishes, poll) = (self.wishes.borrow().clone(), *self.board.polls.borrow());
+    fn publish(&mut self) {
+        let (wishes, poll) = (self.wishes.borrow().clone(), *self.status.polls.borrow());
         for child in self.children.values() {
             child.orders.send_if_modified(|orders| {
                 let stale = orders.settings != wishes.settings || orders.poll != poll;
                 if stale {
-                    (orders.settings, orders.poll) = (wishes.settings.clone(), poll);
+                    orders.settings.clone_from(&wishes.settings);
+                    orders.poll = poll;
                 }
                 stale
             });
@@ -345,7 +396,7 @@ impl Cluster {
         }
         let workers = self.children.values().map(|child| WorkerStatus {
             index: child.index,
-            pid: child.pid.as_raw_nonzero().get().unsigned_abs(),
+            pid: child.id(),
             phase: Some(child.report.phase.clone())
                 .filter(|phase| !phase.is_empty())
                 .unwrap_or_else(|| "booting".to_owned()),
@@ -359,6 +410,6 @@ impl Cluster {
             self.children.values().filter(|child| child.report.booted).map(|child| child.report.poll).min();
         let status =
             Status { ready, workers: workers.collect(), notes: self.notes.iter().cloned().collect() };
-        self.board.posted.send_replace((status, answered.unwrap_or(poll)));
+        self.status.latest.send_replace((status, answered.unwrap_or(poll)));
     }
 }

@@ -73,8 +73,11 @@ impl Link {
             }
             theirs == ours
         });
-        let records =
-            memory.map(|memory| recorder::install(memory.into(), first.index)).transpose()?.is_some();
+        let installed = memory.map(|memory| recorder::install(memory.into(), first.index));
+        if let Some(Err(error)) = &installed {
+            log::warn(format!("this worker has no recorder, so if it is killed it leaves no notes: {error}"));
+        }
+        let records = matches!(installed, Some(Ok(())));
         Ok((Self { socket, first, records }, listener))
     }
 
@@ -88,7 +91,7 @@ impl Link {
         let sent = Mutex::new(Sent { socket, noted: 0, poll: 0, in_flight: 0 });
         let reporting =
             Arc::new(Reporting { worker: worker.clone(), poll: AtomicU64::new(self.first.poll), sent });
-        worker.mailbox().set_supervisor_recovers(self.records && self.first.heir);
+        worker.mailbox().set_supervisor_recovers(self.records && self.first.recovers_spans);
         obey(worker, &self.first, &Orders::default());
 
         let (obeying, polled) = (worker.clone(), reporting.clone());
@@ -202,6 +205,7 @@ impl Reporting {
             draining: phase >= Phase::Draining,
             flushing: state.flush_started().is_some(),
             unready: !self.worker.is_healthy(),
+            urgent: state.needs_successor_soon(),
             beats: group.heartbeats(),
             wants_stop: outgoing.stop,
             status_wanted: outgoing.status_wanted,

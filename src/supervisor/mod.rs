@@ -1,12 +1,12 @@
-//! The parent process: it owns the listener, keeps workers running, and speaks for those that die.
+//! The parent process: it owns the listener, keeps workers running, and delivers the notes of those that die.
 
-mod board;
 mod child;
 mod cluster;
 pub(crate) mod link;
 mod policy;
 mod protocol;
 mod recovery;
+mod status;
 
 use std::{
     process::{self, ExitCode},
@@ -16,13 +16,22 @@ use std::{
 
 use tokio::sync::{mpsc, watch};
 
-use self::cluster::{Cluster, Ending};
+use self::{
+    cluster::{Cluster, Ending},
+    recovery::Recorders,
+};
 use crate::{
-    Error, Reason, Settings, Signal,
+    Error, Note, Reason, Settings, Signal,
     config::Wishes,
     request::{sink, sink::Sink},
     util::{log, socket::Bound},
-    worker::{hooks::Hooks, probes, signals},
+    worker::{
+        self,
+        hooks::Hooks,
+        probes::{self, status::NoteStatus},
+        recovery::Recovery,
+        signals, termination,
+    },
 };
 
 /// The least time for the last flush. A worker's own has usually just shown what the collector can do.
@@ -41,16 +50,35 @@ pub(crate) struct Setup {
 
 pub(crate) fn run(setup: Setup) -> Result<ExitCode, Error> {
     let (settings, hooks, sink) = (setup.settings.clone(), setup.hooks.clone(), setup.sink.clone());
+    let folder = worker::recovery::open_folder(&settings);
+    let (logged, notes) = mpsc::unbounded_channel();
+    let exporting = sink.clone();
+    let recovery = Arc::new(Recovery::start(
+        &settings,
+        folder.clone(),
+        move || exporting.clone(),
+        move |notes| _ = logged.send(notes),
+    ));
+    let recorders = Recorders::new(settings.clone(), folder, recovery.clone());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
-    let ending = runtime.map_err(Error::io("start the supervisor's runtime"))?.block_on(supervise(setup))?;
+    let ending = runtime
+        .map_err(Error::io("start the supervisor's runtime"))?
+        .block_on(supervise(setup, recorders, notes))?;
 
     let flush_time = ending.flush_by.map_or(settings.flush_timeout, |by| {
         by.saturating_duration_since(Instant::now()).max(LAST_FLUSH).min(settings.flush_timeout)
     });
     let before_end = |time: Duration| ending.end_by.checked_sub(time).unwrap_or(ending.end_by);
+    recovery.finish(
+        (Instant::now() + settings.flush_timeout)
+            .min(before_end(LAST_FLUSH + CLOSING))
+            .max(Instant::now() + CLOSING),
+    );
     let hooks_by = (Instant::now() + settings.hook_timeout).min(before_end(LAST_FLUSH + CLOSING));
     hooks.run(ending.reason, || if ending.hurried { Instant::now() } else { hooks_by });
     let delivery = sink::flush(sink, (Instant::now() + flush_time).min(before_end(CLOSING)), false);
+    recovery.remove_files();
+    termination::report(&settings, ending.reason, None);
     log::info(format!(
         "supervisor (pid {}) exits: {}; left by workers: {delivery}",
         process::id(),
@@ -63,7 +91,11 @@ pub(crate) fn run(setup: Setup) -> Result<ExitCode, Error> {
 }
 
 /// Waits for something to happen, lets the cluster decide and act, and so on until it has stopped.
-async fn supervise(setup: Setup) -> Result<Ending, Error> {
+async fn supervise(
+    setup: Setup,
+    recorders: Recorders,
+    mut notes: mpsc::UnboundedReceiver<Vec<Note>>,
+) -> Result<Ending, Error> {
     let probes = probes::bind(&setup.settings)?;
     let (signalled, mut signals) = mpsc::unbounded_channel();
     let exited = signalled.clone();
@@ -74,9 +106,9 @@ async fn supervise(setup: Setup) -> Result<Ending, Error> {
     let (told, mut news) = mpsc::channel(64);
     let (mut wishes, public) = (setup.wishes.subscribe(), setup.settings.status_public);
     wishes.mark_changed();
-    let mut cluster = Cluster::new(setup, told)?;
-    let mut polls = cluster.board.polls.subscribe();
-    tokio::spawn(probes::serve(probes, probes::routes(cluster.board.clone(), public)));
+    let mut cluster = Cluster::new(setup, told, recorders)?;
+    let mut polls = cluster.status.polls.subscribe();
+    tokio::spawn(probes::serve(probes, probes::routes(cluster.status.clone(), public)));
     loop {
         let next = cluster.step();
         if let Some(ending) = cluster.ending() {
@@ -89,6 +121,7 @@ async fn supervise(setup: Setup) -> Result<Ending, Error> {
                 Some(signal) => cluster.on_signal(signal),
                 None => cluster.reap(),
             },
+            Some(notes) = notes.recv() => cluster.remember(notes.iter().rev().map(NoteStatus::of)),
             input = async {
                 tokio::select! {
                     Some(news) = news.recv() => Some(news),
@@ -96,7 +129,9 @@ async fn supervise(setup: Setup) -> Result<Ending, Error> {
                     _ = polls.changed() => None,
                     () = tokio::time::sleep_until(next.into()) => None,
                 }
-            } => input.into_iter().for_each(|(id, report)| cluster.on_news(id, report)),
+            } => if let Some((id, report)) = input {
+                cluster.on_report(id, report);
+            },
         }
     }
 }

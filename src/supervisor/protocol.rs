@@ -20,7 +20,8 @@ pub(super) struct Orders {
     /// The layout of the recorder that the supervisor can read.
     pub(super) layout: u8,
     /// Whether the supervisor exports the spans that it finds there.
-    pub(super) heir: bool,
+    #[serde(rename = "heir")]
+    pub(super) recovers_spans: bool,
     /// Why the worker is to drain now.
     pub(super) relieved: Option<String>,
     pub(super) stop: Option<Stop>,
@@ -51,6 +52,8 @@ pub(super) struct Report {
     pub(super) draining: bool,
     pub(super) flushing: bool,
     pub(super) unready: bool,
+    /// It has a blocked thread or too much memory, so its replacement is not to be held back.
+    pub(super) urgent: bool,
     /// Goes up while the worker's watchdog is alive.
     pub(super) beats: u64,
     pub(super) wants_stop: bool,
@@ -72,8 +75,14 @@ pub(super) fn line(message: &impl Serialize) -> Vec<u8> {
 
 /// The reason that `Display` wrote as `text`. One that only a newer program knows is the application's.
 pub(super) fn reason(text: &str) -> Reason {
-    let others =
-        [Reason::Threshold, Reason::Stuck, Reason::RequestLimit, Reason::SupervisorGone, Reason::BootFailed];
+    let others = [
+        Reason::Threshold,
+        Reason::Stuck,
+        Reason::RequestLimit,
+        Reason::SupervisorGone,
+        Reason::BootFailed,
+        Reason::Memory,
+    ];
     let mut known = Signal::ALL.map(Reason::Signal).into_iter().chain(others);
     known.find(|reason| reason.to_string() == text).unwrap_or(Reason::Application)
 }

@@ -1,4 +1,6 @@
-//! What the supervisor does for a worker that is gone: its log record, its notes and its spans.
+//! The workers' recorders, and what the supervisor says of a worker that is gone.
+
+use std::sync::Arc;
 
 use super::{
     child::{self, Child},
@@ -6,24 +8,65 @@ use super::{
     protocol,
 };
 use crate::{
-    note::Note,
-    recorder::{recovery, recovery::Death},
-    request::{cap::Caps, reporter, sink::Sink},
+    Settings,
+    recorder::{self, folder::Folder, recovery::Death},
+    request::sink::Sink,
     sys,
     util::log,
+    worker::recovery::{self, Recovery, Source},
 };
+
+/// Makes a recorder for each worker: a file in `recorder_dir`, or failing that memory.
+pub(super) struct Recorders {
+    settings: Settings,
+    folder: Option<Arc<Folder>>,
+    recovery: Arc<Recovery>,
+    /// Whether the last try for a file and for memory failed. A failure that lasts gets one warning.
+    folder_fails: bool,
+    memory_fails: bool,
+}
+
+impl Recorders {
+    pub(super) fn new(settings: Settings, folder: Option<Arc<Folder>>, recovery: Arc<Recovery>) -> Self {
+        Self { settings, folder, recovery, folder_fails: false, memory_fails: false }
+    }
+
+    pub(super) fn recovery(&self) -> &Recovery {
+        &self.recovery
+    }
+
+    pub(super) fn create(&mut self) -> Option<Source> {
+        let size = Some(self.settings.recorder_size).filter(|size| *size > 0)?;
+        if let Some((folder, path)) = self.folder.as_ref().zip(self.settings.recorder_dir.as_ref()) {
+            let created = folder.create(size);
+            let failed_before = std::mem::replace(&mut self.folder_fails, created.is_err());
+            match created {
+                Ok(entry) => return Some(Source::Stored(entry)),
+                Err(error) if !failed_before => recovery::warn_of_folder(path, &error),
+                Err(_) => {}
+            }
+        }
+        let created =
+            sys::memory::anonymous_file().and_then(|file| recorder::prepare(&file, size).map(|()| file));
+        let failed_before = std::mem::replace(&mut self.memory_fails, created.is_err());
+        if !failed_before && let Err(error) = &created {
+            log::warn(format!("workers have no recorder, so one that is killed leaves no notes: {error}"));
+        }
+        created.ok().map(Source::Memory)
+    }
+}
 
 /// Why the worker is gone, in a word for the metric and in words for the log. True if it went by plan.
 fn cause(child: &Child) -> (&'static str, String, bool) {
     let reason = child.report.reason.as_deref().map(protocol::reason);
     match (child.killed_for, &child.report.boot_error, reason) {
-        (Some(Offence::SlowBoot), ..) => {
-            ("boot_failed", "it was not ready within boot_timeout".to_owned(), false)
-        }
-        (Some(Offence::Frozen), ..) => ("frozen", "it was silent for stuck_timeout".to_owned(), false),
-        (Some(Offence::Overstayed), ..) => ("overstayed", "it outstayed its bounds".to_owned(), false),
-        (Some(Offence::Crowding), ..) => {
-            ("overstayed", "too many workers were on their way out".to_owned(), false)
+        (Some(offence), ..) => {
+            let label = match offence {
+                Offence::SlowBoot => "boot_failed",
+                Offence::Frozen => "frozen",
+                Offence::Overstayed | Offence::Crowding => "overstayed",
+            };
+            (label, offence.describe().to_owned(), false)
         }
         (None, Some(error), _) => ("boot_failed", error.clone(), false),
         (None, None, Some(reason)) if child.exit.is_some_and(|(status, _)| status.exited()) => {
@@ -34,36 +77,24 @@ fn cause(child: &Child) -> (&'static str, String, bool) {
     }
 }
 
-/// Returns why the worker is gone, and the notes that were logged for it.
-pub(super) fn settle(child: &Child, sink: Option<&dyn Sink>) -> (String, Vec<Note>) {
-    let (label, why, planned) = cause(child);
-    let Some((status, at)) = child.exit else { return (why, Vec::new()) };
+/// Logs and counts the exit, hands the worker's recorder over, and returns why the worker is gone.
+pub(super) fn report_exit(child: Child, sink: Option<&dyn Sink>, recovery: &Recovery) -> String {
+    let (label, why, planned) = cause(&child);
+    let Some((status, at)) = child.exit else { return why };
     let exit = child::describe(status);
-    let death = Death { exit: Some((exit.clone(), at)), ..Death::default() };
-    let record = format!("{} is gone ({}): {why}", child.name(), exit);
+    let record = format!("{} is gone ({exit}): {why}", child.name());
     if planned {
-        log::info(record)
+        log::info(record);
     } else {
-        log::error(record)
+        log::error(record);
     }
-    sink.into_iter().for_each(|sink| sink.count_exit(label));
-
-    let mut notes = match child.memory.as_ref().map(|memory| recovery::read(memory, &death)) {
-        None => Vec::new(),
-        Some(Ok(mut remains)) => {
-            sink.into_iter().for_each(|sink| sink.inherit(&mut remains));
-            remains.notes
-        }
-        Some(Err(problem)) => {
-            log::error(format!("the recorder of {} cannot be read: {problem}", child.name()));
-            Vec::new()
-        }
-    };
-    let caps = Caps::default();
-    notes.retain(|note| reporter::log_note(note, Some(&caps), note.blocked));
-    caps.log_left_out();
-    notes.shrink_to_fit();
-    sys::process::trim_heap();
-    let why = if child.report.boot_error.is_some() { why } else { format!("{why} ({})", exit) };
-    (why, notes)
+    if let Some(sink) = sink {
+        sink.count_exit(label);
+    }
+    let why = if child.report.boot_error.is_some() { why } else { format!("{why} ({exit})") };
+    if let Some(source) = child.recorder {
+        let death = Death { exit: Some((exit, at)), threads: child.stacks, oom_kills: None };
+        recovery.submit(source, death, child.program);
+    }
+    why
 }

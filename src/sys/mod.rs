@@ -1,6 +1,7 @@
 //! Every `unsafe` block and every Linux-only call, behind safe functions.
 #![allow(unsafe_code)]
 
+pub(crate) mod cgroup;
 pub(crate) mod held;
 pub(crate) mod images;
 #[cfg(feature = "otel")]

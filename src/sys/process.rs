@@ -36,19 +36,20 @@ pub(crate) fn activated_socket() -> io::Result<Option<std::os::fd::OwnedFd>> {
     Ok(sd_notify::listen_fds()?.next().map(|socket| unsafe { OwnedFd::from_raw_fd(socket) }))
 }
 
-/// A path by which a child of this process can execute `image`, which was opened from `path`.
-#[cfg(feature = "supervisor")]
-pub(crate) fn executable(image: &std::fs::File, path: &std::path::Path) -> std::path::PathBuf {
-    use std::os::fd::AsRawFd;
-
-    if cfg!(target_os = "linux") {
-        format!("/proc/self/fd/{}", image.as_raw_fd()).into()
-    } else {
-        path.into()
-    }
+/// A path that opens `file` on Linux, in this process or in a child that has not yet executed anything.
+#[cfg(unix)]
+pub(crate) fn path_of(file: &std::fs::File) -> std::path::PathBuf {
+    format!("/proc/self/fd/{}", std::os::fd::AsRawFd::as_raw_fd(file)).into()
 }
 
-/// Gives the process the name that `ps` shows; one started from [`executable`] is named by a number.
+/// Whether the kernel is writing the core dump of that process.
+#[cfg(feature = "supervisor")]
+pub(crate) fn is_dumping_core(process: u32) -> bool {
+    let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
+    super::cgroup::field(&status, "CoreDumping:") == Some(1)
+}
+
+/// Gives the process the name that `ps` shows; one started from [`path_of`] is named by a number.
 #[cfg(feature = "supervisor")]
 pub(crate) fn set_name(_name: &std::ffi::OsStr) {
     #[cfg(target_os = "linux")]
@@ -56,7 +57,6 @@ pub(crate) fn set_name(_name: &std::ffi::OsStr) {
 }
 
 /// Hands freed heap memory back to the kernel, which glibc does not do by itself below its high mark.
-#[cfg(feature = "supervisor")]
 pub(crate) fn trim_heap() {
     // SAFETY: `malloc_trim` has no preconditions.
     #[cfg(all(target_os = "linux", target_env = "gnu"))]

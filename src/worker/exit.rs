@@ -49,6 +49,7 @@ pub(super) fn run(worker: &Shared) {
     let delivery = flush(worker, reason, schedule(worker).flush_ends_at(&lifecycle.state(), Instant::now()));
     group.caps().log_left_out();
     log::info(format!("{name} exits: {reason}; {delivery}"));
+    super::termination::report_worker(group, reason);
     log::flush();
 
     end(worker);
@@ -126,7 +127,12 @@ fn flush(worker: &Shared, reason: Reason, deadline: Instant) -> String {
     if let Some(sink) = group.sink().filter(|_| !group.is_supervised()) {
         sink.count_exit(reason.as_str());
     }
-    sink::flush(group.sink().cloned(), deadline, worker.mailbox.supervisor_recovers())
+    let flush = || sink::flush(group.sink().cloned(), deadline, worker.mailbox.supervisor_recovers());
+    #[cfg(unix)]
+    if let Some(Some(recorder)) = worker.recorder.get() {
+        return recorder.close(deadline, flush);
+    }
+    flush()
 }
 
 /// Hands the process back to the application, or ends it if the application cannot.

@@ -3,13 +3,19 @@
 mod exit;
 pub(crate) mod hooks;
 mod mailbox;
+mod memory;
 pub(crate) mod notice;
 mod observe;
+#[cfg(unix)]
+mod own_recorder;
 #[cfg(feature = "serve")]
 pub(crate) mod probes;
+#[cfg(unix)]
+pub(crate) mod recovery;
 mod schedule;
 #[cfg(unix)]
 pub(crate) mod signals;
+pub(crate) mod termination;
 
 use std::{
     fmt,
@@ -73,6 +79,8 @@ struct Shared {
     group: Arc<RequestGroup>,
     hooks: Hooks,
     mailbox: Mailbox,
+    #[cfg(unix)]
+    recorder: std::sync::OnceLock<Option<own_recorder::OwnRecorder>>,
     #[cfg(feature = "serve")]
     readiness: probes::Readiness,
     /// Our own server runs this worker, and accounts for each connection.
@@ -120,6 +128,8 @@ impl Worker {
             mailbox: Mailbox::new(group.clone()),
             group,
             hooks: Hooks::default(),
+            #[cfg(unix)]
+            recorder: std::sync::OnceLock::new(),
             #[cfg(feature = "serve")]
             readiness: probes::Readiness::new(),
             own_server,
@@ -129,6 +139,9 @@ impl Worker {
 
     fn with_exit_thread(self) -> Self {
         let shared = self.0.0.clone();
+        #[cfg(unix)]
+        shared.recorder.get_or_init(|| own_recorder::OwnRecorder::start(&shared.group));
+        memory::watch(&shared.group);
         sync::spawn("exit", move || exit::run(&shared));
         self
     }

@@ -2,23 +2,63 @@
 //! disk, which a worker that is exiting may not have.
 
 use std::{
+    path::PathBuf,
     sync::mpsc::{self, RecvTimeoutError},
+    thread,
     time::Duration,
 };
 
 use super::symbols::{self, Index};
-use crate::{note::Frame, sys::unwind, util::sync};
+use crate::{
+    note::Frame,
+    sys::{self, images::Image, unwind},
+};
 
-/// How often a wait looks whether it may go on.
-const GLANCE: Duration = Duration::from_millis(10);
+/// How often a wait checks whether it may go on.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+/// The debug information's memory is given back when no note has needed it for this long.
+const IDLE: Duration = Duration::from_secs(30);
 
 type Question = (Vec<Vec<usize>>, mpsc::Sender<Vec<Vec<Frame>>>);
 
-/// Turns addresses into frames. The thread starts at first need.
-#[derive(Debug, Default)]
-pub(crate) struct Symbols(pub(super) Option<mpsc::Sender<Question>>);
+/// Turns addresses into frames. Its thread ends when this is dropped.
+#[derive(Debug)]
+pub(crate) struct Symbols {
+    questions: mpsc::Sender<Question>,
+    /// `None` for this process's own.
+    images: Option<Vec<Image>>,
+}
+
+impl Default for Symbols {
+    /// For this process. The thread starts at once, because a later start may meet a limit on threads.
+    fn default() -> Self {
+        Self::start(None, None)
+    }
+}
 
 impl Symbols {
+    /// For a dead process, if `program` is the build that it ran. `None` stands for this process's program.
+    pub(crate) fn of_dead(images: Vec<Image>, program: Option<PathBuf>) -> Self {
+        Self::start(Some(images), program)
+    }
+
+    fn start(images: Option<Vec<Image>>, program: Option<PathBuf>) -> Self {
+        let (questions, inbox) = mpsc::channel();
+        let theirs = images.clone();
+        // Without a thread, the notes have offsets.
+        let _ = thread::Builder::new()
+            .name("lw-symbols".to_owned())
+            .spawn(move || answer(Index::new(theirs, program), &inbox));
+        Self { questions, images }
+    }
+
+    /// Its questions go to the receiver.
+    #[cfg(test)]
+    pub(super) fn without_thread() -> (Self, mpsc::Receiver<Question>) {
+        let (questions, inbox) = mpsc::channel();
+        (Self { questions, images: None }, inbox)
+    }
+
     pub(crate) fn has_line_tables() -> bool {
         symbols::has_line_tables()
     }
@@ -36,32 +76,30 @@ impl Symbols {
         }
         let answer = self.ask(stacks.clone());
         loop {
-            match answer.recv_timeout(GLANCE) {
+            match answer.recv_timeout(POLL_INTERVAL) {
                 Ok(frames) => return frames,
                 Err(RecvTimeoutError::Timeout) if !pressed() => {}
-                Err(_) => return look_up(&mut Index::bare(), &stacks),
+                Err(_) => return Index::new(self.images.clone(), None).frames(&stacks),
             }
         }
     }
 
     fn ask(&mut self, stacks: Vec<Vec<usize>>) -> mpsc::Receiver<Vec<Vec<Frame>>> {
         let (reply, answer) = mpsc::channel();
-        let _ = self.0.get_or_insert_with(start).send((stacks, reply));
+        let _ = self.questions.send((stacks, reply));
         answer
     }
 }
 
-fn start() -> mpsc::Sender<Question> {
-    let (sender, questions) = mpsc::channel::<Question>();
-    sync::spawn("symbols", move || {
-        let mut index = Index::load();
-        for (stacks, reply) in questions {
-            let _ = reply.send(look_up(&mut index, &stacks));
+fn answer(mut index: Index, inbox: &mpsc::Receiver<Question>) {
+    while let Ok(first) = inbox.recv() {
+        let mut question = Ok(first);
+        while let Ok((stacks, reply)) = question {
+            index.load(&stacks);
+            let _ = reply.send(index.frames(&stacks));
+            question = inbox.recv_timeout(IDLE);
         }
-    });
-    sender
-}
-
-fn look_up(index: &mut Index, stacks: &[Vec<usize>]) -> Vec<Vec<Frame>> {
-    stacks.iter().map(|stack| index.frames(stack)).collect()
+        index.unload();
+        sys::process::trim_heap();
+    }
 }

@@ -1,4 +1,4 @@
-use std::{sync::mpsc, time::Duration};
+use std::time::Duration;
 
 use super::{Capture, Symbols, select};
 use crate::{
@@ -14,10 +14,10 @@ fn frame(function: &str, file: &str, line: u32) -> Frame {
 #[cfg(target_os = "linux")]
 fn note_goes_with_offsets_when_symbols_are_late_or_their_thread_has_failed() {
     for failed in [false, true] {
-        let (sender, questions) = mpsc::channel();
+        let (mut symbols, questions) = Symbols::without_thread();
         let _never_answered = (!failed).then_some(questions);
         let mut note = Note::new(Cause::Panic, None, Duration::ZERO);
-        Capture::Taken(vec![unwind::here()]).write(&mut note, &mut Symbols(Some(sender)), || !failed);
+        Capture::Taken(vec![unwind::here()]).write(&mut note, &mut symbols, || !failed);
 
         assert!(note.stacks[0].iter().all(|frame| frame.function.contains("+0x")), "{note}");
     }

@@ -22,19 +22,29 @@ pub(super) fn current(signal: c_int) -> libc::sigaction {
     }
 }
 
-/// Installs `handler`, unless the signal has had one of ours.
+/// Installs `handler` in front of the one that the signal had when this was first called.
 ///
 /// # Safety
 /// `handler` must be async-signal-safe.
 pub(super) unsafe fn install(signal: c_int, handler: Handler) {
-    let mut action = current(signal);
-    if PREVIOUS[signal as usize].set(action).is_ok() {
-        action.sa_sigaction = handler as usize;
-        action.sa_flags =
-            action.sa_flags & libc::SA_NODEFER | libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART;
-        // SAFETY: the action is valid, and the caller vouches for the handler.
-        unsafe { libc::sigaction(signal, &raw const action, ptr::null_mut()) };
+    let mut action = *PREVIOUS[signal as usize].get_or_init(|| current(signal));
+    action.sa_sigaction = handler as usize;
+    action.sa_flags =
+        action.sa_flags & libc::SA_NODEFER | libc::SA_SIGINFO | libc::SA_ONSTACK | libc::SA_RESTART;
+    // SAFETY: the action is valid, and the caller vouches for the handler.
+    unsafe {
+        // A signal stack has room for one handler.
+        libc::sigaddset(&raw mut action.sa_mask, libc::SIGURG);
+        libc::sigaction(signal, &raw const action, ptr::null_mut());
     }
+}
+
+/// Puts the previous action back, if `handler` is still in front. Says whether it did.
+pub(super) fn uninstall(signal: c_int, handler: Handler) -> bool {
+    let previous =
+        PREVIOUS[signal as usize].get().filter(|_| current(signal).sa_sigaction == handler as usize);
+    // SAFETY: the action is one that the kernel gave.
+    previous.is_some_and(|previous| unsafe { libc::sigaction(signal, previous, ptr::null_mut()) } == 0)
 }
 
 /// Calls `work` with the registers of the code that was interrupted, and keeps that code's `errno`.

@@ -6,19 +6,24 @@
 cfg_select! {
     all(target_os = "linux", target_pointer_width = "64", any(target_arch = "x86_64", target_arch = "aarch64")) => {
         mod copy;
+        mod crash;
         mod handler;
         mod registers;
+        #[cfg(feature = "supervisor")]
+        mod stopped;
         #[cfg(test)]
         mod tests;
         mod thread;
         mod unwinder;
 
-        pub(crate) use thread::Snapshot;
+        #[cfg(feature = "supervisor")]
+        pub(crate) use stopped::stacks_of;
+        pub(crate) use {crash::Crashes, thread::Snapshot};
     }
     _ => {
         mod unsupported;
 
-        pub(crate) use unsupported::Snapshot;
+        pub(crate) use unsupported::*;
     }
 }
 

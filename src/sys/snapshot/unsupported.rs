@@ -20,3 +20,23 @@ impl Snapshot {
         None
     }
 }
+
+pub(crate) enum Crashes {}
+
+impl Crashes {
+    pub(crate) fn watch() -> Option<Self> {
+        None
+    }
+
+    pub(crate) fn next(&mut self, _record: impl FnOnce(i32, ThreadId, &[usize])) {
+        match *self {}
+    }
+}
+
+#[cfg(feature = "supervisor")]
+pub(crate) fn stacks_of(
+    _process: u32,
+    _images: &[crate::sys::images::Image],
+) -> std::collections::BTreeMap<u32, Vec<usize>> {
+    std::collections::BTreeMap::new()
+}

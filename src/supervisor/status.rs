@@ -10,15 +10,15 @@ use crate::worker::probes::{Source, status::Status};
 const POLL_WAIT: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Debug, Default)]
-pub(super) struct Board {
+pub(super) struct StatusSource {
     /// The status, and the latest poll that every serving worker has answered.
-    pub(super) posted: watch::Sender<(Status, u64)>,
+    pub(super) latest: watch::Sender<(Status, u64)>,
     pub(super) polls: watch::Sender<u64>,
 }
 
-impl Source for Board {
+impl Source for StatusSource {
     fn is_ready(&self) -> bool {
-        self.posted.borrow().0.ready
+        self.latest.borrow().0.ready
     }
 
     async fn status(&self) -> String {
@@ -27,11 +27,11 @@ impl Source for Board {
             *polls += 1;
             poll = *polls;
         });
-        let mut posted = self.posted.subscribe();
+        let mut latest = self.latest.subscribe();
         let _ = tokio::time::timeout(POLL_WAIT, async {
-            posted.wait_for(|(_, answered)| *answered >= poll).await.is_ok()
+            latest.wait_for(|(_, answered)| *answered >= poll).await.is_ok()
         })
         .await;
-        posted.borrow().0.to_json()
+        latest.borrow().0.to_json()
     }
 }
