@@ -14,6 +14,7 @@ use std::{
     path::{self, PathBuf},
     process::Command,
     sync::Arc,
+    thread::{self, JoinHandle},
     time::{Duration, Instant},
 };
 
@@ -30,7 +31,7 @@ use super::{
     policy::{Id, Offence},
     protocol::{self, Orders, Report, VERSION},
 };
-use crate::{config::ROLE, recorder, sys, util::sync::Detached, worker::recovery::Source};
+use crate::{config::ROLE, recorder, sys, worker::recovery::Source};
 
 /// Reading a process can block, as when one of its threads waits for a dead disk.
 const INSPECTION_WAIT: Duration = Duration::from_secs(1);
@@ -86,7 +87,7 @@ pub(super) struct Child {
     /// The stacks of its threads, if it was frozen.
     pub(super) stacks: Stacks,
     /// While those are being read, with the time at which it is killed all the same.
-    inspection: Option<(Detached<Stacks>, Instant)>,
+    inspection: Option<(JoinHandle<Stacks>, Instant)>,
     /// Once it has been reaped.
     pub(super) exit: Option<(WaitStatus, std::time::SystemTime)>,
     /// Once everything it said has been read.
@@ -179,8 +180,10 @@ impl Child {
             Some(source) => {
                 self.signal(Signal::STOP);
                 let (id, images) = (self.id(), recorder::recovery::images(source.file()));
-                let reading = Detached::start("inspect", move || sys::snapshot::stacks_of(id, &images));
-                self.inspection = Some((reading, Instant::now() + INSPECTION_WAIT));
+                match thread::Builder::new().spawn(move || sys::snapshot::stacks_of(id, &images)) {
+                    Ok(reading) => self.inspection = Some((reading, Instant::now() + INSPECTION_WAIT)),
+                    Err(_) => self.signal(Signal::KILL),
+                }
             }
             None => self.signal(Signal::KILL),
         }
@@ -188,14 +191,15 @@ impl Child {
 
     /// False while its stacks are still being read.
     pub(super) fn finish_kill(&mut self, now: Instant) -> bool {
-        let Some((reading, deadline)) = &self.inspection else { return true };
-        match reading.wait(now) {
-            None if now < *deadline => return false,
-            read => self.stacks = read.and_then(Result::ok).unwrap_or_default(),
+        if let Some((reading, _)) =
+            self.inspection.take_if(|(reading, deadline)| reading.is_finished() || now >= *deadline)
+        {
+            if reading.is_finished() {
+                self.stacks = reading.join().unwrap_or_default();
+            }
+            self.signal(Signal::KILL);
         }
-        self.inspection = None;
-        self.signal(Signal::KILL);
-        true
+        self.inspection.is_none()
     }
 
     fn signal(&self, signal: Signal) {

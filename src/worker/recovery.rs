@@ -118,8 +118,13 @@ impl Recovery {
                     inbox.recv_timeout(if folder.is_some() { pause } else { Duration::MAX })
                 });
                 match job {
-                    Ok(Job::Deliver(source, death, program)) => logged(shared.deliver(source, death, program, sink())),
-                    Ok(Job::Finish(done)) => return _ = done.send(()),
+                    Ok(Job::Deliver(source, death, program)) => {
+                        logged(shared.deliver(source, death, program, sink()))
+                    }
+                    Ok(Job::Finish(done)) => {
+                        let _ = done.send(());
+                        return;
+                    }
                     Err(RecvTimeoutError::Disconnected) => return,
                     Err(RecvTimeoutError::Timeout) => {
                         pause = (2 * pause).min(LONGEST_PAUSE);
@@ -155,10 +160,17 @@ impl Recovery {
 
 impl Shared {
     /// Returns the notes that were logged.
-    fn deliver(&self, source: Source, mut death: Death, program: Option<Arc<File>>, sink: Option<Arc<dyn Sink>>) -> Vec<Note> {
+    fn deliver(
+        &self,
+        source: Source,
+        mut death: Death,
+        program: Option<Arc<File>>,
+        sink: Option<Arc<dyn Sink>>,
+    ) -> Vec<Note> {
         death.oom_kills = Cgroup::own().and_then(|cgroup| cgroup.oom_kills());
         let mut file = source.file();
-        let read = file.rewind().map_err(|error| error.to_string()).and_then(|()| recovery::read(file, &death));
+        let read =
+            file.rewind().map_err(|error| error.to_string()).and_then(|()| recovery::read(file, &death));
         let mut recovered = match (read, &source) {
             (Ok(recovered), _) => recovered,
             (Err(problem), Source::Stored(entry)) => {
@@ -171,10 +183,14 @@ impl Shared {
                 return Vec::new();
             }
         };
-        let has_content = !(recovered.notes.is_empty() && recovered.open.is_empty() && recovered.finished.is_empty());
+        let has_content =
+            !(recovered.notes.is_empty() && recovered.open.is_empty() && recovered.finished.is_empty());
         let name = format!("worker {} (pid {})", recovered.index, recovered.pid);
         if death.exit.is_none() && has_content {
-            log::error(format!("{name} of an earlier start is gone ({}); delivering what it left", recovered.exit));
+            log::error(format!(
+                "{name} of an earlier start is gone ({}); delivering what it left",
+                recovered.exit
+            ));
         } else if recovered.is_oom {
             log::error(format!("{name} was killed by the kernel for lack of memory (OOM)"));
         }
@@ -211,7 +227,9 @@ impl Shared {
         let pressed = || self.pressed.load(Ordering::Relaxed) || Instant::now() > deadline;
         // Thousands of requests may hang at a handful of places.
         let mut known = HashMap::new();
-        for (note, stacks) in recovered.notes.iter_mut().zip(&recovered.stacks).filter(|(_, it)| !it.is_empty()) {
+        for (note, stacks) in
+            recovered.notes.iter_mut().zip(&recovered.stacks).filter(|(_, it)| !it.is_empty())
+        {
             let panic_place = note.stacks.pop();
             let frames = known.entry(stacks).or_insert_with(|| {
                 Capture::Taken(stacks.clone()).write(note, &mut symbols, pressed);
@@ -245,7 +263,8 @@ impl Shared {
 /// The stack of a panic that aborted goes on into the panic hook, which is not where the fault is.
 fn start_at_panic(note: &mut Note, place: Vec<crate::note::Frame>) {
     let is_place = |frame: &crate::note::Frame| {
-        let same_file = frame.file.as_ref().zip(place[0].file.as_ref()).is_some_and(|(ours, its)| ours.ends_with(its));
+        let same_file =
+            frame.file.as_ref().zip(place[0].file.as_ref()).is_some_and(|(ours, its)| ours.ends_with(its));
         same_file && frame.line == place[0].line
     };
     match note.stacks.first_mut().and_then(|stack| Some((stack.iter().position(is_place)?, stack))) {
