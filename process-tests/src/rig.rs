@@ -17,7 +17,9 @@ pub struct Flags(TempDir);
 impl Flags {
     pub fn new(raised: &[&str]) -> Self {
         let flags = Self(TempDir::new().unwrap());
-        raised.iter().for_each(|name| flags.raise(name));
+        for name in raised {
+            flags.raise(name);
+        }
         flags
     }
 

@@ -128,17 +128,17 @@ impl Entry {
 }
 
 /// Removes all but the `most` fullest, so that a crash loop's empty recorders displace no other.
-pub(crate) fn keep_at_most(entries: &mut Vec<Entry>, most: usize) {
+pub(crate) fn keep_at_most<T>(entries: &mut Vec<T>, most: usize, entry: impl Fn(&T) -> &Entry) {
     if entries.len() > most {
-        entries.sort_by_cached_key(|entry| {
-            std::cmp::Reverse(entry.file.metadata().ok().map(|it| (it.blocks(), it.mtime())))
+        entries.sort_by_cached_key(|it| {
+            std::cmp::Reverse(entry(it).file.metadata().ok().map(|it| (it.blocks(), it.mtime())))
         });
         log::warn(format!(
             "recorder_dir keeps {most} undelivered recorders, so {} more are removed",
             entries.len() - most
         ));
-        for entry in entries.drain(most..) {
-            entry.remove();
+        for surplus in entries.drain(most..) {
+            entry(&surplus).remove();
         }
     }
 }

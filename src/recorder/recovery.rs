@@ -3,6 +3,7 @@
 use std::{
     collections::BTreeMap,
     io::Read,
+    sync::Arc,
     time::{Duration, SystemTime},
 };
 
@@ -32,7 +33,7 @@ pub(crate) struct Recovered {
     /// A note for each request in flight, and one for a crash outside any. The one that crashed is
     /// first, and then those that were running on a thread.
     pub(crate) notes: Vec<Note>,
-    pub(crate) resource: Vec<u8>,
+    pub(crate) resource: Resource,
     /// The record of each open span.
     pub(crate) open: Vec<Vec<u8>>,
     /// Runs of records of finished spans, and whether they belong to notes.
@@ -45,6 +46,37 @@ pub(crate) struct Recovered {
     /// How it died, as the notes have it.
     pub(crate) exit: String,
     pub(crate) is_oom: bool,
+}
+
+/// A dead worker's encoded resource. Each of its spans holds a reference while it is queued for export.
+#[derive(Debug)]
+pub(crate) struct Resource(Arc<[u8]>);
+
+impl Resource {
+    /// Converts to a shared slice without a copy.
+    #[cfg_attr(not(all(feature = "otel", feature = "supervisor")), allow(dead_code))]
+    pub(crate) fn as_slice(&self) -> &Self {
+        self
+    }
+
+    /// Whether any of the worker's spans still waits for the collector's answer.
+    pub(crate) fn is_queued(&self) -> bool {
+        Arc::strong_count(&self.0) > 1
+    }
+}
+
+impl From<&Resource> for Arc<[u8]> {
+    fn from(resource: &Resource) -> Self {
+        resource.0.clone()
+    }
+}
+
+impl std::ops::Deref for Resource {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
 }
 
 /// What is known of a death from outside the worker.
@@ -78,7 +110,7 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, St
         exit,
         pid: header.pid,
         index: header.index,
-        resource: header.resource.clone(),
+        resource: Resource(header.resource.as_slice().into()),
         images: header.images.clone(),
         notes: Vec::new(),
         stacks: Vec::new(),

@@ -17,22 +17,22 @@ use std::{
 use crate::{
     config::Settings,
     note::{
-        Note,
+        Frame, Note,
         stack::{Capture, Symbols},
     },
     recorder::{
         folder::{self, Entry, Folder},
-        recovery::{self, Death, Recovered},
+        recovery::{self, Death, Recovered, Resource},
     },
-    request::{cap::Caps, sink::Sink},
+    request::{cap::Caps, reporter, sink::Sink},
     sys::{self, cgroup::Cgroup},
     util::{log, sync, sync::Mutex},
 };
 
 /// The most that a death's notes wait for their symbols.
 const SYMBOLS_WAIT: Duration = Duration::from_secs(10);
-/// How long a flush has to show that what was recovered has arrived.
-const CONFIRM_WAIT: Duration = Duration::from_secs(1);
+/// How often the export queue is checked while it has spans from a file.
+const CONFIRM_INTERVAL: Duration = Duration::from_millis(20);
 /// The folder is looked at again after this long, doubling, because the last processes of the start
 /// before may still be on their way out.
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
@@ -57,8 +57,8 @@ impl Source {
 }
 
 enum Job {
-    /// With the program that the worker ran, if that is not this process's.
-    Deliver(Source, Death, Option<Arc<File>>),
+    /// With the program that the worker ran.
+    Deliver(Source, Death, Arc<File>),
     /// Answered once everything before it is queued for export.
     Finish(mpsc::Sender<()>),
 }
@@ -74,7 +74,7 @@ struct Shared {
     /// The process is about to end, so notes go without symbols. Relaxed: it guards no other memory.
     pressed: AtomicBool,
     /// Files that stay until their spans have arrived, in case this process is killed too.
-    unconfirmed: Mutex<Vec<Entry>>,
+    unconfirmed: Mutex<Vec<(Entry, Resource)>>,
 }
 
 /// Warns if `recorder_dir` is set and cannot be used.
@@ -102,34 +102,32 @@ impl Recovery {
         let (shared, most_files) = (Arc::<Shared>::default(), SPARE_FILES + 2 * settings.workers);
         // Not on the thread, which a process in a crash loop may not live to run.
         let mut found = folder.as_ref().map(|folder| folder.claim(true)).unwrap_or_default();
-        folder::keep_at_most(&mut found, most_files);
+        folder::keep_at_most(&mut found, most_files, |entry| entry);
         let recovery = Self { jobs, shared: shared.clone() };
         sync::spawn("recovery", move || {
-            let mut pause = FIRST_PAUSE;
+            let (mut pause, mut scan_at) = (FIRST_PAUSE, Instant::now() + FIRST_PAUSE);
             loop {
+                if let Some(folder) = folder.as_ref().filter(|_| Instant::now() >= scan_at) {
+                    found.extend(folder.claim(false));
+                    pause = (2 * pause).min(LONGEST_PAUSE);
+                    scan_at = Instant::now() + pause;
+                }
                 for entry in found.drain(..) {
                     logged(shared.deliver(Source::Stored(entry), Death::default(), None, sink()));
                 }
-                folder::keep_at_most(&mut shared.unconfirmed.lock(), most_files);
-                let job = inbox.try_recv().or_else(|_| {
-                    if !shared.unconfirmed.lock().is_empty() {
-                        shared.confirm(sink());
-                    }
-                    inbox.recv_timeout(if folder.is_some() { pause } else { Duration::MAX })
-                });
-                match job {
+                let wait = match (shared.remove_delivered(most_files), &folder) {
+                    (false, _) => CONFIRM_INTERVAL,
+                    (true, Some(_)) => scan_at.saturating_duration_since(Instant::now()),
+                    (true, None) => Duration::MAX,
+                };
+                match inbox.recv_timeout(wait) {
                     Ok(Job::Deliver(source, death, program)) => {
-                        logged(shared.deliver(source, death, program, sink()))
+                        logged(shared.deliver(source, death, Some(program), sink()))
                     }
-                    Ok(Job::Finish(done)) => {
-                        let _ = done.send(());
-                        return;
-                    }
+                    // Dropping the sender is the answer.
+                    Ok(Job::Finish(_done)) => return,
                     Err(RecvTimeoutError::Disconnected) => return,
-                    Err(RecvTimeoutError::Timeout) => {
-                        pause = (2 * pause).min(LONGEST_PAUSE);
-                        found = folder.as_ref().map(|folder| folder.claim(false)).unwrap_or_default();
-                    }
+                    Err(RecvTimeoutError::Timeout) => {}
                 }
             }
         });
@@ -138,7 +136,7 @@ impl Recovery {
 
     #[cfg_attr(not(feature = "supervisor"), allow(dead_code))]
     pub(crate) fn submit(&self, source: Source, death: Death, program: Arc<File>) {
-        let _ = self.jobs.send(Job::Deliver(source, death, Some(program)));
+        let _ = self.jobs.send(Job::Deliver(source, death, program));
     }
 
     /// Waits until all that was submitted is logged and queued for export. Symbols get half of the time.
@@ -146,7 +144,7 @@ impl Recovery {
         let (done, finished) = mpsc::channel();
         let _ = self.jobs.send(Job::Finish(done));
         let half = deadline.saturating_duration_since(Instant::now()) / 2;
-        if finished.recv_timeout(half).is_err() {
+        if finished.recv_timeout(half) == Err(RecvTimeoutError::Timeout) {
             self.shared.pressed.store(true, Ordering::Relaxed);
             let _ = finished.recv_timeout(half);
         }
@@ -154,7 +152,9 @@ impl Recovery {
 
     /// For after the last flush of a clean stop, which leaves no files.
     pub(crate) fn remove_files(&self) {
-        self.shared.remove_files();
+        for (entry, _) in self.shared.unconfirmed.lock().drain(..) {
+            entry.remove();
+        }
     }
 }
 
@@ -202,14 +202,13 @@ impl Shared {
         }
         let caps = Caps::default();
         let mut notes = recovered.notes;
-        notes.retain(|note| crate::request::reporter::log_note(note, Some(&caps), note.blocked));
+        notes.retain(|note| reporter::log_note(note, Some(&caps), note.blocked));
         caps.log_left_out();
         notes.shrink_to_fit();
         log::flush();
 
         match source {
-            Source::Stored(entry) if has_content && sink.is_some() => self.unconfirmed.lock().push(entry),
-            Source::Stored(entry) => entry.remove(),
+            Source::Stored(entry) => self.unconfirmed.lock().push((entry, recovered.resource)),
             Source::Memory(_) => {}
         }
         drop((recovered.open, recovered.finished, recovered.stacks));
@@ -242,27 +241,20 @@ impl Shared {
         }
     }
 
-    /// Removes the files whose spans have all had the collector's answer.
-    fn confirm(&self, sink: Option<Arc<dyn Sink>>) {
-        let deadline = Instant::now() + CONFIRM_WAIT;
-        let delivery = sink.map(|sink| sink.flush(deadline, false)).unwrap_or_default();
-        // What is lost includes what was given up long ago. A flush that has reached a collector ends
-        // early only when its queue is empty.
-        if delivery.lost == 0 || (delivery.delivered > 0 && Instant::now() < deadline) {
-            self.remove_files();
-        }
-    }
-
-    fn remove_files(&self) {
-        for entry in self.unconfirmed.lock().drain(..) {
+    /// Removes the files whose spans have all had the collector's answer, and says whether none is left.
+    fn remove_delivered(&self, most_files: usize) -> bool {
+        let mut unconfirmed = self.unconfirmed.lock();
+        for (entry, _) in unconfirmed.extract_if(.., |(_, resource)| !resource.is_queued()) {
             entry.remove();
         }
+        folder::keep_at_most(&mut unconfirmed, most_files, |(entry, _)| entry);
+        unconfirmed.is_empty()
     }
 }
 
 /// The stack of a panic that aborted goes on into the panic hook, which is not where the fault is.
-fn start_at_panic(note: &mut Note, place: Vec<crate::note::Frame>) {
-    let is_place = |frame: &crate::note::Frame| {
+fn start_at_panic(note: &mut Note, place: Vec<Frame>) {
+    let is_place = |frame: &Frame| {
         let same_file =
             frame.file.as_ref().zip(place[0].file.as_ref()).is_some_and(|(ours, its)| ours.ends_with(its));
         same_file && frame.line == place[0].line

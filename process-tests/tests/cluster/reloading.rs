@@ -47,7 +47,7 @@ impl Site {
 }
 
 #[test]
-fn hup_runs_the_new_binary_in_each_seat_in_turn_and_nothing_else_does() {
+fn hup_runs_the_new_binary_in_each_slot_in_turn_and_nothing_else_does() {
     let site = Site::new();
     site.deploy("app", "sleepy");
     let (server, first) = site.start("app", 2);

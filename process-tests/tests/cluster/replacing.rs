@@ -185,3 +185,41 @@ fn replacements_leak_no_descriptors_in_the_supervisor() {
     }
     until("the descriptors to be closed", || descriptors(server.child.id()) <= before);
 }
+
+#[test]
+fn replacements_that_do_not_help_are_held_back_until_a_thread_blocks() {
+    let launch = fixture().set("term_on_timeout", 1).set("service_timeout", 0.3).set("stuck_timeout", 2);
+    let server = launch.start();
+    let mut worker = server.worker();
+    for _ in 0..3 {
+        assert_eq!(server.get(NAP).status, 503);
+        worker = server.replaced(worker);
+    }
+    assert_eq!(server.get(NAP).status, 503);
+    server.logged("did not help, so it serves on for 60 s");
+    assert_eq!(server.worker(), worker);
+
+    let _held = server.begin("hold", &[]);
+    server.logged(&format!("to replace pid {worker}"));
+}
+
+#[test]
+fn termination_log_says_why_the_server_ended_unless_it_was_told_to() {
+    for workers in [0, 1] {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let launch = |flags: &Flags| {
+            flags.fixture().set("workers", workers).set("termination_log", log.path().display())
+        };
+        let text = || std::fs::read_to_string(log.path()).unwrap();
+        let (plain, failing) = (Flags::new(&[]), Flags::new(&["fail-boot"]));
+
+        launch(&plain).start().stop();
+        assert_eq!(text(), "");
+        launch(&failing).spawn().exit();
+        assert!(text().contains("the database is on holiday"), "{}", text());
+        let mut server = launch(&plain).start();
+        server.get("/stop");
+        server.exit();
+        assert!(text().starts_with("the server ended by itself: application"), "{}", text());
+    }
+}

@@ -73,7 +73,7 @@ fn stop_timeout_bounds_a_hanging_request_hook_and_collector_together() {
 }
 
 #[test]
-fn worker_that_outstays_a_stop_is_killed_and_spoken_for() {
+fn worker_that_outstays_a_stop_is_killed_and_its_notes_are_delivered() {
     let collector = Collector::start();
     let launch = patient(fixture().exporting(&collector)).set("stuck_timeout", "off");
     let mut server = launch.set("stop_timeout", 3).start();

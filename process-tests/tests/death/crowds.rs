@@ -45,7 +45,7 @@ fn full_recorder_fails_no_request_and_keeps_what_it_has() {
     let launch = fixture().exporting(&collector).set("service_timeout", 600);
     let server = launch.set("recorder_size", 1 << 20).start();
     let (worker, (_held, first)) = (server.worker(), server.begin("hold", &[]));
-    // A megabyte has cards for 765 requests.
+    // A megabyte has records for 765 requests.
     let _crowd = crowd(&server, 850);
     until("the crowd", || server.status()["workers"][0]["in_flight"] == 851);
     assert_eq!(server.get("/sleepy?nap_seconds=0").status, 200);

@@ -1,10 +1,10 @@
 use std::{thread, time::Duration};
 
-use crate::{rig::*, support::*};
+use crate::{lines::assert_at, rig::*, support::*};
 
 /// The server span of a request whose worker died.
 #[track_caller]
-fn obituary(collector: &Collector, trace: &str, exit: &str, running: bool) -> Span {
+pub fn death_note(collector: &Collector, trace: &str, exit: &str, running: bool) -> Span {
     let span = collector.server_span(trace);
     assert_eq!((span.is_error, span.get("error.type")), (true, "worker_died"));
     assert_eq!((span.get("lastwords.worker.exit"), span.get("lastwords.worker.index")), (exit, "0"));
@@ -16,7 +16,7 @@ fn obituary(collector: &Collector, trace: &str, exit: &str, running: bool) -> Sp
 }
 
 /// Sends a request that waits without ever being polled again.
-fn nap(server: &Server) -> (Client, String) {
+pub fn nap(server: &Server) -> (Client, String) {
     let (before, mut client) =
         (server.status()["workers"][0]["in_flight"].as_u64().unwrap(), server.connect());
     let trace = client.send("GET", NAP, &[]).unwrap();
@@ -33,7 +33,7 @@ fn killed_worker_leaves_every_span_open_or_finished_in_its_place() {
     signal(worker, Signal::KILL);
     assert_ne!(server.replaced(worker), worker);
 
-    let blocked = obituary(&collector, &held, "SIGKILL", true);
+    let blocked = death_note(&collector, &held, "SIGKILL", true);
     assert_eq!((blocked.name.as_str(), blocked.get("http.route")), ("GET /hold/{tag}", "/hold/{tag}"));
     assert_eq!(blocked.resource["process.pid"], worker.to_string());
     let request = collector.server_span(&waiting);
@@ -64,10 +64,10 @@ fn each_way_of_dying_is_named_and_the_request_that_ran_is_marked() {
         let culprit = client.send("GET", &format!("/die/{how}"), &[]).unwrap();
         assert!(client.read().is_err());
 
-        let span = obituary(&collector, &culprit, exit, true);
+        let span = death_note(&collector, &culprit, exit, true);
         assert!(span.event("exception").unwrap()["exception.message"].ends_with("running on a thread"));
         assert!(collector.span(&culprit, "dying").is_error);
-        obituary(&collector, &bystander, exit, false);
+        death_note(&collector, &bystander, exit, false);
         server.logged(&format!("(pid {worker}) is gone ({exit}): it died"));
         assert_ne!(server.worker(), worker);
     }
@@ -81,7 +81,7 @@ fn panic_that_aborts_leaves_its_message_and_location() {
     let mut client = server.connect();
     let trace = client.send("GET", "/panic", &[]).unwrap();
 
-    let span = obituary(&collector, &trace, "SIGABRT", true);
+    let span = death_note(&collector, &trace, "SIGABRT", true);
     assert!(span.event("exception").unwrap()["exception.message"].contains("woke up on the wrong side"));
     assert!(span.get("code.file.path").ends_with("routes.rs"));
     let source = include_str!("../../../examples/sleepy/routes.rs");
@@ -90,13 +90,14 @@ fn panic_that_aborts_leaves_its_message_and_location() {
 }
 
 #[test]
-fn frozen_worker_is_killed_replaced_and_spoken_for() {
+fn frozen_worker_is_killed_and_replaced_and_its_note_has_the_line() {
     let collector = Collector::start();
     let server = fixture().exporting(&collector).set("stuck_timeout", 2).start();
     let (worker, (_held, trace)) = (server.worker(), server.begin("hold", &[]));
     signal(worker, Signal::STOP);
 
-    obituary(&collector, &trace, "SIGKILL", true);
+    assert_at(&death_note(&collector, &trace, "SIGKILL", true), "hold");
+    server.logged(&format!("to replace pid {worker}: it was silent for stuck_timeout"));
     server.logged(&format!("(pid {worker}) is gone (SIGKILL): it was silent for stuck_timeout"));
     assert_ne!(server.worker(), worker);
 }
@@ -124,7 +125,7 @@ fn unsampled_request_gets_its_server_span() {
     let _held = server.begin("hold", &[("traceparent", &format!("00-{trace}-{CALLER_SPAN}-00"))]);
     signal(worker, Signal::KILL);
 
-    assert_eq!(obituary(&collector, &trace, "SIGKILL", true).name, "GET /hold/{tag}");
+    assert_eq!(death_note(&collector, &trace, "SIGKILL", true).name, "GET /hold/{tag}");
     assert!(server.stop().success());
     assert_eq!(collector.spans(&trace).len(), 1);
 }
@@ -172,7 +173,7 @@ fn long_values_are_cut_and_secrets_stay_out() {
     server.logged("holding z");
     signal(worker, Signal::KILL);
 
-    let span = obituary(&collector, &trace, "SIGKILL", true);
+    let span = death_note(&collector, &trace, "SIGKILL", true);
     assert!(
         span.get("url.path").starts_with("/hold/zzz") && span.get("http.route") == "/hold/{tag}",
         "{span:?}"

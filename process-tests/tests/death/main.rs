@@ -5,4 +5,7 @@ use process_tests::rig;
 
 mod crowds;
 mod dying;
+mod lines;
+mod memory;
+mod next_start;
 mod outages;

@@ -67,3 +67,49 @@ fn stripped_build_gives_offsets_that_the_unstripped_one_resolves() {
     }
     server.logged(WARNING);
 }
+
+#[test]
+fn lines_come_from_compressed_sections() {
+    let (collector, (_folder, path)) =
+        (Collector::start(), copy(&["objcopy", "--compress-debug-sections=zlib"]));
+    let server = prepared(Launch::program(&path), &collector).start();
+
+    assert_noted(&collector.server_span(&server.get("/timer").trace_id), "timeout", "timer");
+    assert!(!server.log().contains(WARNING));
+}
+
+#[test]
+fn lines_come_from_a_separate_debug_file() {
+    let (collector, (_folder, path)) = (Collector::start(), copy(&["strip", "-o"]));
+    let debug_file = path.with_extension("debug");
+    fs::hard_link(example("fixture-notes"), &debug_file).unwrap();
+    assert!(
+        Command::new("objcopy")
+            .arg("--add-gnu-debuglink")
+            .args([&debug_file, &path])
+            .status()
+            .unwrap()
+            .success()
+    );
+    let server = prepared(Launch::program(&path), &collector).start();
+
+    assert_noted(&collector.server_span(&server.get("/timer").trace_id), "timeout", "timer");
+    assert!(!server.log().contains(WARNING));
+}
+
+#[test]
+fn debug_information_that_cannot_be_opened_is_tried_again_for_the_next_note() {
+    use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit};
+
+    let collector = Collector::start();
+    let server = fixture("", &collector).spawn();
+    let mut client = server.connect();
+    assert_eq!(client.get("/pid").unwrap().status, 200);
+    let (process, usual) = (Some(Pid::from_child(&server.child)), getrlimit(Resource::Nofile));
+    prlimit(process, Resource::Nofile, Rlimit { current: Some(3), ..usual }).unwrap();
+    assert_eq!(client.get("/timer").unwrap().status, 503);
+    server.logged("the next one tries again");
+
+    prlimit(process, Resource::Nofile, usual).unwrap();
+    assert_noted(&collector.server_span(&server.get("/timer").trace_id), "timeout", "timer");
+}
