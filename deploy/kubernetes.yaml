@@ -1,4 +1,4 @@
-# A Deployment and its Service for an application built on lastwords::Server, with default settings.
+# A Deployment and its Service for an application built on lastwords::Server.
 # Replace the name, the image and the Collector's address.
 apiVersion: apps/v1
 kind: Deployment
@@ -38,6 +38,9 @@ spec:
               value: "0.0.0.0:3000"
             - name: LASTWORDS_HEALTH_LISTEN
               value: "0.0.0.0:3001"
+            # Replaces a worker that has grown, before the OOM killer does.
+            - name: LASTWORDS_MAX_MEMORY
+              value: "70%"
             - name: OTEL_SERVICE_NAME
               value: lastwords-app
             - name: OTEL_EXPORTER_OTLP_ENDPOINT
@@ -70,7 +73,7 @@ spec:
               memory: 256Mi
             limits:
               # Leave room for one more worker: a successor overlaps its predecessor. On cgroup v2,
-              # exceeding this kills the supervisor too, unless the kubelet has singleProcessOOMKill.
+              # exceeding this kills the supervisor too, and the notes wait in /dev/shm for the restart.
               memory: 512Mi
           securityContext:
             runAsNonRoot: true

@@ -2,12 +2,14 @@
 //! process records in it or delivers it, so one that can be locked belongs to the dead.
 
 use std::{
+    cmp::Reverse,
     ffi::OsString,
     fs::{self, DirBuilder, File},
     io,
     os::unix::fs::{DirBuilderExt, MetadataExt},
     path::{Path, PathBuf},
     sync::Arc,
+    time::SystemTime,
 };
 
 use rustix::{
@@ -15,6 +17,7 @@ use rustix::{
     process::geteuid,
 };
 
+use super::recovery::{self, Death};
 use crate::util::log;
 
 const EXTENSION: &str = "recorder";
@@ -122,17 +125,21 @@ impl Entry {
         self.folder.path.join(&self.name)
     }
 
+    fn worth(&self) -> Option<(bool, bool, SystemTime)> {
+        let left = recovery::read_file(&self.file, &Death::default()).ok()?;
+        let has_notes = !left.notes.is_empty() || left.finished.iter().any(|(_, notes)| *notes);
+        Some((has_notes, !left.finished.is_empty(), left.at))
+    }
+
     pub(crate) fn remove(&self) {
         let _ = rustix::fs::unlinkat(&self.folder.handle, &self.name, AtFlags::empty());
     }
 }
 
-/// Removes all but the `most` fullest, so that a crash loop's empty recorders displace no other.
+/// Removes all but `most`. Those with notes stay before those with spans, and then the newer ones.
 pub(crate) fn keep_at_most<T>(entries: &mut Vec<T>, most: usize, entry: impl Fn(&T) -> &Entry) {
     if entries.len() > most {
-        entries.sort_by_cached_key(|it| {
-            std::cmp::Reverse(entry(it).file.metadata().ok().map(|it| (it.blocks(), it.mtime())))
-        });
+        entries.sort_by_cached_key(|it| Reverse(entry(it).worth()));
         log::warn(format!(
             "recorder_dir keeps {most} undelivered recorders, so {} more are removed",
             entries.len() - most

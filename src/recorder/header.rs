@@ -21,18 +21,18 @@ pub(super) const MAGIC: u64 = u64::from_be_bytes(*b"lastwrd\0") | LAYOUT as u64;
 
 // The single words, by their place. The rest of the first `FIELDS` are zero, and free for additions.
 const CLOCK_OFFSET: usize = 1;
-const LAST_SEEN: usize = 2;
+pub(super) const LAST_SEEN: usize = 2;
 const PID: usize = 3;
-const INDEX: usize = 4;
+pub(super) const INDEX: usize = 4;
 const RESIDENT: usize = 5;
-const NEAR_LIMIT: usize = 6;
+pub(super) const NEAR_LIMIT: usize = 6;
 const CGROUP: usize = 7;
 const OOM_KILLS: usize = 8;
 const FIELDS: usize = 32;
 
 // The blocks, in words. The resource takes the rest of the page.
 pub(super) const PANIC: Range<usize> = FIELDS..FIELDS + 256;
-const CRASH: Range<usize> = PANIC.end..PANIC.end + 272;
+pub(super) const CRASH: Range<usize> = PANIC.end..PANIC.end + 272;
 const IMAGES: Range<usize> = CRASH.end..CRASH.end + 2048;
 pub(super) const RESOURCE: usize = IMAGES.end;
 

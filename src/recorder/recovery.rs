@@ -2,7 +2,8 @@
 
 use std::{
     collections::BTreeMap,
-    io::Read,
+    fs::File,
+    io::{Read, Seek},
     sync::Arc,
     time::{Duration, SystemTime},
 };
@@ -92,10 +93,15 @@ pub(crate) struct Death {
 
 /// What a worker has loaded, from the start of its recorder.
 #[cfg(feature = "supervisor")]
-pub(crate) fn images(memory: &std::fs::File) -> Vec<Image> {
+pub(crate) fn images(memory: &File) -> Vec<Image> {
     let mut page = vec![0; PAGE];
     let _ = std::os::unix::fs::FileExt::read_exact_at(memory, &mut page, 0);
     StoredHeader::read(&page).unwrap_or_default().images
+}
+
+pub(crate) fn read_file(mut file: &File, death: &Death) -> Result<Recovered, String> {
+    file.rewind().map_err(|error| error.to_string())?;
+    read(file, death)
 }
 
 /// Reads `memory` up to its first unused page. The error says why it cannot be read at all.

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 
 use super::{
     Holds, PAGE, WORD,
-    header::{MAGIC, PANIC, RESOURCE},
+    header::{CRASH, INDEX, LAST_SEEN, MAGIC, NEAR_LIMIT, PANIC, RESOURCE},
     recovery::{self, Death, Recovered},
     requests::REQUEST_WORDS,
     spans::{self, CELL_WORDS},
@@ -21,7 +21,7 @@ pub(crate) struct Image {
     pub(crate) bytes: Vec<u8>,
     /// Where something has been written, which is where damage is most telling.
     written: Vec<usize>,
-    cards: usize,
+    requests: usize,
     cells: usize,
 }
 
@@ -32,9 +32,9 @@ pub(crate) fn framed(scope: &[u8], span: &[u8]) -> Vec<u8> {
 impl Image {
     /// The worker's clock began at 1,000 s of Unix time.
     pub(crate) fn new() -> Self {
-        let mut image = Self { bytes: vec![0; 4 * PAGE], written: Vec::new(), cards: 0, cells: 0 };
+        let mut image = Self { bytes: vec![0; 4 * PAGE], written: Vec::new(), requests: 0, cells: 0 };
         image.block(0, MAGIC, &(1000 * SECOND).to_ne_bytes());
-        image.block(4 * WORD, 3, &[]);
+        image.block(INDEX * WORD, 3, &[]);
         for holds in [Holds::Requests, Holds::Cells, Holds::Spans] {
             image.block(holds as usize * PAGE, holds as u64, &[]);
         }
@@ -61,11 +61,11 @@ impl Image {
 
     /// A traced request that began at that second of the worker's clock.
     pub(crate) fn card(&mut self, path: &str, span: u64, second: u64, running: bool) {
-        self.cards += 1;
+        self.requests += 1;
         let head = u64::from_le_bytes([1 | 4, 0, 0, path.len() as u8, 0, 0, 0, 0]).to_ne_bytes();
         let ids = [&TRACE.to_le_bytes()[..], &span.to_le_bytes(), &[0; 8]].concat();
-        let card = [&head[..], &(second * SECOND).to_le_bytes(), &ids, path.as_bytes()].concat();
-        self.block(2 * PAGE - self.cards * REQUEST_WORDS * WORD, running.into(), &card);
+        let record = [&head[..], &(second * SECOND).to_le_bytes(), &ids, path.as_bytes()].concat();
+        self.block(2 * PAGE - self.requests * REQUEST_WORDS * WORD, running.into(), &record);
     }
 
     pub(crate) fn open(&mut self, record: &[u8]) {
@@ -105,7 +105,7 @@ pub(crate) fn read(bytes: &[u8], exit: &str) -> Result<Recovered, String> {
 }
 
 #[test]
-fn each_card_becomes_a_note_and_the_running_ones_come_first() {
+fn each_record_becomes_a_note_and_the_running_ones_come_first() {
     let mut image = Image::new();
     image.card("/waits", 1, 2, false);
     image.card("/runs", 2, 7, true);
@@ -131,9 +131,9 @@ fn request_that_was_answered_before_the_death_keeps_its_cause() {
 fn panic_is_told_only_after_an_abort_and_to_requests_that_ran_when_it_happened() {
     let mut image = Image::new();
     image.panic(5, "oh (at no) (at src/a.rs:12:3)");
-    [(1, 2, true), (2, 7, true), (3, 2, false)]
-        .into_iter()
-        .for_each(|(id, at, ran)| image.card("/", id, at, ran));
+    for (id, at, ran) in [(1, 2, true), (2, 7, true), (3, 2, false)] {
+        image.card("/", id, at, ran);
+    }
     let told = |exit| read(&image.bytes, exit).unwrap().notes.into_iter().filter(|note| note.panic.is_some());
 
     assert_eq!(told("SIGKILL").count(), 0);
@@ -143,6 +143,31 @@ fn panic_is_told_only_after_an_abort_and_to_requests_that_ran_when_it_happened()
         (note.ids().unwrap().span, place.file.as_deref(), place.line),
         (1, Some("src/a.rs"), Some(12))
     );
+}
+
+#[test]
+fn fault_that_the_worker_survived_is_not_blamed_for_its_death() {
+    let ending = |last_seen| {
+        let mut image = Image::new();
+        image.block(CRASH.start * WORD, 32, &[5 * SECOND, 11, 1, 0x1000].map(u64::to_ne_bytes).concat());
+        image.block(LAST_SEEN * WORD, last_seen * SECOND, &[]);
+        image.block(NEAR_LIMIT * WORD, 1, &[]);
+        let left = recovery::read(&image.bytes[..], &Death::default()).unwrap();
+        (left.exit, left.stacks)
+    };
+    assert_eq!(ending(5), ("SIGSEGV".to_owned(), vec![vec![vec![0x1000]]]));
+    assert_eq!(ending(9), ("killed near the memory limit".to_owned(), vec![]));
+}
+
+#[test]
+fn id_and_route_can_come_late_and_keep_each_other() {
+    let (_, mut record) = super::requests::new_page().next().unwrap();
+    record.set_request_id(&[b'x'; 100]);
+    assert!(record.add_route("/users/{id}") && !record.add_route("/other"));
+    record.set_request_id(b"generated");
+
+    let request = record.request().unwrap();
+    assert_eq!((request.id.as_deref(), request.route.as_deref()), (Some("generated"), Some("/users/{id}")));
 }
 
 #[test]

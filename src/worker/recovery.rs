@@ -4,7 +4,6 @@
 use std::{
     collections::HashMap,
     fs::File,
-    io::Seek,
     path::{Path, PathBuf},
     sync::{
         Arc,
@@ -168,10 +167,7 @@ impl Shared {
         sink: Option<Arc<dyn Sink>>,
     ) -> Vec<Note> {
         death.oom_kills = Cgroup::own().and_then(|cgroup| cgroup.oom_kills());
-        let mut file = source.file();
-        let read =
-            file.rewind().map_err(|error| error.to_string()).and_then(|()| recovery::read(file, &death));
-        let mut recovered = match (read, &source) {
+        let mut recovered = match (recovery::read_file(source.file(), &death), &source) {
             (Ok(recovered), _) => recovered,
             (Err(problem), Source::Stored(entry)) => {
                 log::warn(format!("{} is removed undelivered: {problem}", entry.path().display()));

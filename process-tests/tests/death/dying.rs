@@ -1,6 +1,10 @@
 use std::{thread, time::Duration};
 
-use crate::{lines::assert_at, rig::*, support::*};
+use crate::{
+    lines::{assert_at, freeze},
+    rig::*,
+    support::*,
+};
 
 /// The server span of a request whose worker died.
 #[track_caller]
@@ -94,7 +98,7 @@ fn frozen_worker_is_killed_and_replaced_and_its_note_has_the_line() {
     let collector = Collector::start();
     let server = fixture().exporting(&collector).set("stuck_timeout", 2).start();
     let (worker, (_held, trace)) = (server.worker(), server.begin("hold", &[]));
-    signal(worker, Signal::STOP);
+    freeze(worker);
 
     assert_at(&death_note(&collector, &trace, "SIGKILL", true), "hold");
     server.logged(&format!("to replace pid {worker}: it was silent for stuck_timeout"));

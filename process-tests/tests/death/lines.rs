@@ -18,6 +18,17 @@ pub fn assert_at(span: &Span, name: &str) {
     assert_eq!(span.get("code.line.number"), (line + 1).to_string(), "{span:#?}");
 }
 
+/// Stops the worker once none of its threads is on its way anywhere.
+pub fn freeze(worker: u32) {
+    until("the worker to rest", || {
+        let mut threads = fs::read_dir(format!("/proc/{worker}/task")).unwrap();
+        threads.all(|task| {
+            fs::read_to_string(task.unwrap().path().join("stat")).is_ok_and(|stat| stat.contains(") S "))
+        })
+    });
+    signal(worker, Signal::STOP);
+}
+
 pub fn without_core_dumps() -> Launch {
     through_shell(r#"ulimit -c 0; exec "$0""#)
 }
@@ -99,7 +110,7 @@ fn worker_of_another_build_than_its_supervisor_is_symbolized_with_its_own() {
     server.signal(Signal::HUP);
     let (worker, (_held, trace)) = (server.replaced(first), server.begin("hold", &[]));
     fs::remove_file(&path).unwrap();
-    signal(worker, Signal::STOP);
+    freeze(worker);
 
     assert_at(&death_note(&collector, &trace, "SIGKILL", true), "hold");
 }

@@ -22,7 +22,9 @@ impl Harness {
     fn serving(workers: usize) -> Self {
         let mut harness = Self::new(Settings::new().workers(workers));
         assert_eq!(harness.step().len(), workers);
-        (0..workers as Id).for_each(|id| assert_eq!(harness.on(Event::Ready(id)), []));
+        for id in 0..workers as Id {
+            assert_eq!(harness.on(Event::Ready(id)), []);
+        }
         harness
     }
 
@@ -216,7 +218,9 @@ fn each_offence_is_killed_at_its_bound() {
 #[test]
 fn pause_of_the_supervisor_excuses_silence_a_boot_and_a_drain_once() {
     let mut harness = Harness::serving(2);
-    [threshold(0), Event::Ready(2), threshold(1)].into_iter().for_each(|event| _ = harness.on(event));
+    for event in [threshold(0), Event::Ready(2), threshold(1)] {
+        harness.on(event);
+    }
     harness.now += 3600 * SECOND;
     assert_eq!(harness.step(), []);
 
@@ -296,7 +300,8 @@ impl World {
                 Action::Kill(id, _) => {
                     let process = self.processes.get_mut(&id).unwrap();
                     assert!(!process.killed);
-                    (process.leaving, process.killed) = (true, true);
+                    process.leaving = true;
+                    process.killed = true;
                 }
                 Action::GiveUp => self.tell(Event::Stop(harness.now), harness),
                 Action::AbandonReload | Action::Hold(..) => {}
@@ -312,9 +317,9 @@ impl World {
 
     fn tell(&mut self, event: Event, harness: &mut Harness) {
         match event {
-            Event::Ready(id) => self.processes.get_mut(&id).into_iter().for_each(|it| it.ready = true),
-            Event::Draining(id) => {
-                self.processes.get_mut(&id).into_iter().for_each(|it| it.leaving |= it.ready)
+            Event::Ready(id) if let Some(process) = self.processes.get_mut(&id) => process.ready = true,
+            Event::Draining(id) if let Some(process) = self.processes.get_mut(&id) => {
+                process.leaving |= process.ready
             }
             Event::Exited(id) => drop(self.processes.remove(&id)),
             Event::Stop(_) => self.stopped = true,
