@@ -37,14 +37,15 @@ pub use self::worker::notice::watch;
 pub use self::{
     config::{MemoryLimit, Settings},
     lifecycle::phase::{Phase, Reason, Signal},
-    note::{Cause, Frame, Note, RequestInfo},
+    note::{Cause, Frame, Neighbours, Note, RequestInfo, Wait, WaitingOn},
     request::events::{RequestEvent, RequestState},
     timeout::{
-        Deadline, KeepBody, Limit, MeterBody, Metered, RequestBody, ResponseFuture, Timeout, TimeoutLayer,
+        BodyMode, Deadline, Follow, KeepBody, Limit, MeterBody, Metered, RequestBody, ResponseFuture,
+        Timeout, TimeoutLayer, follow, spawn, spawn_blocking,
     },
     util::error::{BoxError, Error},
     worker::{
-        Observation, Observer, Phases, Worker,
+        JobError, Observation, Observer, Phases, Worker,
         notice::{Notice, UntilNotice, WATCH_PATH},
     },
 };

@@ -87,6 +87,9 @@ macro_rules! for_each_setting {
             health_listen(impl Into<String>): optional_place = None;
             /// Gives `/status` to any peer, not only to loopback. Default: false.
             status_public(bool): flag = false;
+            /// Under `serve` and `run`, a request without an `X-Request-Id` header is given a UUID there, which
+            /// its note and middleware such as `SetRequestIdLayer` then share. Default: true.
+            generate_request_id(bool): flag = true;
             /// The time a client has to send a request's head. Default: 30 s.
             header_timeout(impl Into<Option<Duration>>): switch = Some(Duration::from_secs(30));
             /// A connection with no request for this long is closed. Default: 15 min.

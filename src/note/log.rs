@@ -38,6 +38,7 @@ fields! { |note, request|
     "code.file.path" = note.location().and_then(|frame| frame.file.as_deref()),
     "code.line.number" = note.location().and_then(|frame| frame.line).map(u64::from),
     "code.function.name" = note.location().map(|frame| &*frame.function).filter(|name| !name.is_empty()),
+    "lastwords.waiting_on" = note.waiting_on().map(|on| on.as_str()),
     "lastwords.request.id" = request.and_then(|request| request.id.as_deref()),
     "lastwords.elapsed" = Some(note.elapsed.as_secs_f64()),
     "lastwords.wait" = note.wait.map(|wait| wait.as_secs_f64()),

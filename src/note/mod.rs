@@ -1,14 +1,17 @@
 //! The note: what is known about a request that did not finish. Plain data, for every sink.
 
 mod log;
+pub(crate) mod reporter;
 mod request;
 pub(crate) mod stack;
 mod text;
+mod wait;
 
 use std::time::{Duration, SystemTime};
 
 pub use request::RequestInfo;
 pub(crate) use request::{METHODS, TraceIds, method_index};
+pub use wait::{Neighbours, Wait, WaitingOn};
 
 /// Why a note was written.
 ///
@@ -37,7 +40,7 @@ pub enum Cause {
     Stalled,
     /// Its response body failed.
     BodyError,
-    /// The worker had no thread to give it, and it never reached the handler.
+    /// Too many threads were blocked for it to be served.
     Refused,
 }
 
@@ -110,7 +113,15 @@ pub struct Note {
     pub count: u64,
     /// A panic's message and location.
     pub panic: Option<String>,
-    /// Where it was, innermost frame first: one stack for each branch that was waiting, or each thread.
+    /// The error that the response body gave.
+    pub error: Option<String>,
+    /// Where its time went, the largest share first.
+    pub waits: Vec<Wait>,
+    /// Who else was in the worker: blocked threads first, then the oldest.
+    pub neighbours: Vec<Neighbours>,
+    /// How many more there were.
+    pub neighbours_left_out: usize,
+    /// Where it was last, innermost frame first: one stack for each branch that was waiting, or each thread.
     pub stacks: Vec<Vec<Frame>>,
     /// Why there is no stack, when one was wanted.
     pub no_stack: Option<&'static str>,
@@ -140,6 +151,10 @@ impl Note {
             counted: false,
             count: 0,
             panic: None,
+            error: None,
+            waits: Vec::new(),
+            neighbours: Vec::new(),
+            neighbours_left_out: 0,
             stacks: Vec::new(),
             no_stack: None,
             open_spans: Vec::new(),
@@ -150,10 +165,18 @@ impl Note {
         }
     }
 
-    /// The innermost frame of the application.
+    /// The application's line that took the most time, in a followed child if that is what was waited for.
     #[must_use]
     pub fn location(&self) -> Option<&Frame> {
-        self.stacks.iter().flatten().find(|frame| frame.application)
+        let longest = self.waits.iter().map(|wait| &wait.frames);
+        longest.chain(&self.stacks).find_map(|frames| wait::location(frames))
+    }
+
+    /// What that line waited on.
+    #[must_use]
+    pub fn waiting_on(&self) -> Option<WaitingOn> {
+        let located = self.waits.iter().find(|wait| wait::location(&wait.frames).is_some());
+        located.or(self.waits.first()).map(|wait| wait.on)
     }
 
     pub(crate) fn ids(&self) -> Option<TraceIds> {

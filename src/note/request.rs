@@ -43,6 +43,20 @@ pub struct RequestInfo {
 }
 
 impl RequestInfo {
+    /// How the notes of others name it: by its route, and never by its path.
+    pub(crate) fn name(&self) -> String {
+        match &self.route {
+            Some(name) if self.job => format!("job {name}"),
+            Some(route) => format!("{} {route}", self.method),
+            None => format!("{} request", self.method),
+        }
+    }
+
+    /// How its own note names it, safe for a log.
+    pub(crate) fn subject(&self) -> String {
+        super::text::escaped(&if self.job { self.name() } else { format!("{} {}", self.method, self.path) })
+    }
+
     /// The trace id in hex: the server span's, or without telemetry the `traceparent` header's.
     #[must_use]
     pub fn trace_id(&self) -> Option<String> {

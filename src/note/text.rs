@@ -4,10 +4,18 @@ use std::fmt::{self, Display, Formatter, Write};
 
 use http::StatusCode;
 
-use super::{Cause, Frame, Note};
+use super::{Cause, Frame, Neighbours, Note, Wait, WaitingOn, wait};
 
 /// Open spans beyond these are only counted in the log; the trace has them all.
 const SPANS_NAMED: usize = 12;
+
+/// About how many lines of a log record are for stacks, which leaves the whole at about 25.
+const STACK_LINES: usize = 15;
+/// How many of the largest shares are shown, and how many with the last branches.
+const WAITS_SHOWN: usize = 3;
+const MOST_WAITS: usize = 8;
+/// A stack is never cut to fewer frames.
+const FEWEST_FRAMES: usize = 2;
 
 impl Note {
     /// What happened, in one sentence.
@@ -42,38 +50,86 @@ impl Note {
             (true, _) if self.request.is_some() => text.push_str(", blocking its thread"),
             _ => {}
         }
-        if let Some(panic) = &self.panic {
-            let _ = write!(text, ": {panic}");
+        if let Some(detail) = self.panic.as_ref().or(self.error.as_ref()) {
+            let _ = write!(text, ": {detail}");
         }
         text
     }
 
-    /// The stacks, one frame a line, or why there are none.
+    /// Where the time went and where it was last, with every frame.
     pub(crate) fn stack_text(&self) -> String {
+        self.stack_lines(usize::MAX).join("\n")
+    }
+
+    /// The same in about `room` lines.
+    fn stack_lines(&self, room: usize) -> Vec<String> {
         let mut lines = Vec::new();
-        for (number, stack) in self.stacks.iter().enumerate() {
-            if number > 0 {
-                lines.push("and".to_owned());
+        if self.waits.is_empty() {
+            for (number, stack) in self.stacks.iter().enumerate() {
+                lines.extend((number > 0).then(|| "and".to_owned()));
+                lines.extend(frame_lines(stack, (room / self.stacks.len()).max(FEWEST_FRAMES)));
             }
-            lines.extend(stack.iter().map(Frame::to_string));
         }
-        lines.extend(self.no_stack.map(|why| format!("no stack: {why}")));
-        lines.join("\n")
+        // The largest shares, and whatever it was doing last.
+        let shown = || (0..).zip(&self.waits).filter(|(number, wait)| *number < WAITS_SHOWN || wait.last);
+        let others = shown().count().saturating_sub(1);
+        for (number, wait) in shown().take(MOST_WAITS) {
+            let is_only_last = self.waits.iter().any(|other| !other.last);
+            lines.push(format!("{wait}{}", if wait.last && is_only_last { ", at the end" } else { "" }));
+            let frames = match number {
+                _ if room == usize::MAX => room,
+                0 => room.saturating_sub(others * (FEWEST_FRAMES + 1)).max(2 * FEWEST_FRAMES),
+                _ => FEWEST_FRAMES,
+            };
+            lines.extend(frame_lines(&wait.frames, frames).into_iter().map(|line| format!("  {line}")));
+            if let Some(call) = wait.follow_with {
+                lines.push(format!(
+                    "  the stack ends at a child that is not followed; {call} would follow it"
+                ));
+            }
+        }
+        if let more @ 1.. = self.waits.len() - shown().take(MOST_WAITS).count() {
+            lines.push(format!("and {more} more lines"));
+        }
+        let missing = if self.waits.is_empty() { "no stack" } else { "no last stack" };
+        lines.extend(self.no_stack.map(|why| format!("{missing}: {why}")));
+        lines
+    }
+
+    /// A line for each group of neighbours.
+    pub(crate) fn neighbour_lines(&self) -> Vec<String> {
+        let line = |group: &Neighbours| {
+            let is_same = group.on == self.waiting_on()
+                && wait::location(&group.frames).is_some_and(|it| Some(it) == self.location());
+            if is_same {
+                format!("{}, at the same line as this one", group.headline())
+            } else {
+                group.to_string()
+            }
+        };
+        let more = (self.neighbours_left_out > 0).then(|| format!("and {} more", self.neighbours_left_out));
+        self.neighbours.iter().map(line).chain(more).collect()
     }
 
     /// The first line of the log record.
     pub(crate) fn headline(&self) -> String {
         let subject = match &self.request {
-            Some(request) => format!("{} {}", request.method, request.path),
+            Some(request) => request.subject(),
             None if self.cause == Cause::WorkerDied => "the worker".to_owned(),
             None => "the runtime".to_owned(),
         };
-        let mut text = format!("{}: {} {}", self.cause.as_str(), escaped(&subject), escaped(&self.summary()));
+        let mut text = format!("{}: {} {}", self.cause.as_str(), subject, escaped(&self.summary()));
         let mut field = |name: &str, value: &dyn Display| _ = write!(text, " {name}={value}");
         if let Some(request) = &self.request {
-            request.route.iter().for_each(|route| field("route", &escaped(route)));
-            request.trace_id().iter().for_each(|id| field("trace_id", id));
-            request.id.iter().for_each(|id| field("request_id", &format_args!("{id:?}")));
+            if let Some(route) = request.route.as_ref().filter(|_| !request.job) {
+                field("route", &escaped(route));
+            }
+            if let Some(id) = request.trace_id() {
+                field("trace_id", &id);
+            }
+            if let Some(id) = &request.id {
+                field("request_id", &format_args!("{id:?}"));
+            }
         }
         field("worker", &self.worker_index);
         if let Some(bytes) = self.worker_memory {
@@ -91,7 +147,7 @@ impl Note {
 }
 
 /// Text in which nothing can start a line, move the cursor or turn the writing direction.
-fn escaped(text: &str) -> String {
+pub(super) fn escaped(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for character in text.chars() {
         match character {
@@ -100,6 +156,70 @@ fn escaped(text: &str) -> String {
         }
     }
     safe
+}
+
+/// At most `most` frames. The application's innermost are kept first, then the library's inside them.
+fn frame_lines(frames: &[Frame], most: usize) -> Vec<String> {
+    let innermost = frames.iter().position(|frame| frame.application).unwrap_or(0);
+    let kept = frames.iter().enumerate().filter(|(at, _)| *at >= innermost || *at + 1 < most);
+    kept.map(|(_, frame)| frame.to_string()).take(most).collect()
+}
+
+impl WaitingOn {
+    /// What follows a time, as in `1.9 s waiting on a lock`.
+    fn phrase(self) -> &'static str {
+        match self {
+            Self::Semaphore => "waiting on a semaphore",
+            Self::Lock => "waiting on a lock",
+            Self::Socket => "waiting on a socket",
+            Self::Timer => "waiting on a timer",
+            Self::Channel => "waiting on a channel",
+            Self::Task => "waiting on a task",
+            Self::Thread => "blocked",
+            Self::Cpu => "computing",
+            Self::Other => "waiting",
+        }
+    }
+}
+
+/// The time and what it waited on, without the frames.
+impl Display for Wait {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        write!(f, "{:.2} s {}", self.time.as_secs_f64(), self.on.phrase())?;
+        match self.children {
+            0 => {}
+            1 => f.write_str(" in a child")?,
+            count => write!(f, " in {count} children")?,
+        }
+        match self.short_waits {
+            Some(count) => write!(f, ", in about {count} short waits"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Neighbours {
+    fn headline(&self) -> String {
+        let age = self.age.map(|age| format!(", for {:.1} s", age.as_secs_f64()));
+        format!("{}× {}{}", self.count, escaped(&self.what), age.unwrap_or_default())
+    }
+}
+
+/// One line: how many of what, their age, their line, and the oldest one's trace.
+impl Display for Neighbours {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.headline())?;
+        if let Some(on) = self.on {
+            write!(f, ", {}", on.phrase())?;
+        }
+        if let Some(frame) = wait::location(&self.frames).or(self.frames.last()) {
+            write!(f, " {frame}")?;
+        }
+        match self.trace_ids().next() {
+            Some(id) => write!(f, " in trace {id}"),
+            None => Ok(()),
+        }
+    }
 }
 
 impl Display for Frame {
@@ -117,7 +237,7 @@ impl Display for Frame {
 impl Display for Note {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(&self.headline())?;
-        for line in self.stack_text().lines() {
+        for line in self.stack_lines(STACK_LINES) {
             write!(f, "\n    {line}")?;
         }
         let (named, more) = self.open_spans.split_at(self.open_spans.len().min(SPANS_NAMED));
@@ -129,6 +249,9 @@ impl Display for Note {
         }
         if self.spans_left_out > 0 {
             write!(f, "\n    {} spans were left out of the trace", self.spans_left_out)?;
+        }
+        if !self.neighbours.is_empty() {
+            write!(f, "\n    also in this worker:\n      {}", self.neighbour_lines().join("\n      "))?;
         }
         Ok(())
     }

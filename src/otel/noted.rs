@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use opentelemetry::{
     Array, KeyValue, StringValue, Value,
-    trace::{Event, SpanContext, SpanKind, Status, TraceFlags, TraceState},
+    trace::{Event, Link, SpanContext, SpanKind, Status, TraceFlags, TraceState},
 };
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
 use opentelemetry_semantic_conventions::attribute as key;
@@ -55,6 +55,7 @@ pub(super) fn server_span(note: &Note, recorded: Option<SpanData>) -> SpanData {
     span.attributes = attributes;
 
     span.events.events.push(event(note));
+    add_neighbours(note, &mut span);
     if note.cause != Cause::Slow {
         span.end_time = note.at.max(span.start_time);
         span.status =
@@ -153,11 +154,41 @@ fn add_attributes(note: &Note, attributes: &mut Vec<KeyValue>) {
 }
 
 fn add_location(note: &Note, attributes: &mut Vec<KeyValue>) {
+    attributes.extend(note.waiting_on().map(|on| KeyValue::new("lastwords.waiting_on", on.as_str())));
     let Some(frame) = note.location() else { return };
     attributes.extend(frame.file.clone().map(|file| KeyValue::new(key::CODE_FILE_PATH, file)));
     attributes.extend(frame.line.map(|line| KeyValue::new(key::CODE_LINE_NUMBER, i64::from(line))));
     if !frame.function.is_empty() {
         attributes.push(KeyValue::new(key::CODE_FUNCTION_NAME, frame.function.clone()));
+    }
+}
+
+/// An event that lists who else was in the worker, and links to their traces.
+fn add_neighbours(note: &Note, span: &mut SpanData) {
+    if note.neighbours.is_empty() {
+        return;
+    }
+    let list = KeyValue::new("lastwords.neighbours", note.neighbour_lines().join("\n"));
+    span.events.events.push(Event::new("lastwords.neighbours", note.at, vec![list], 0));
+    for group in &note.neighbours {
+        for ids in group
+            .traces
+            .iter()
+            .filter(|ids| ids.span != 0 && ids.span != note.ids().map_or(0, |own| own.span))
+        {
+            let context = SpanContext::new(
+                ids.trace.into(),
+                ids.span.into(),
+                TraceFlags::default(),
+                false,
+                TraceState::NONE,
+            );
+            span.links.links.push(Link::new(
+                context,
+                vec![KeyValue::new("lastwords.neighbour", group.what.clone())],
+                0,
+            ));
+        }
     }
 }
 
@@ -171,7 +202,7 @@ fn event(note: &Note) -> Event {
         add_location(note, &mut attributes);
         return Event::new("lastwords.slow", note.at, attributes, 0);
     }
-    if note.stacks.is_empty() && !note.open_spans.is_empty() {
+    if note.location().is_none() && note.stacks.is_empty() && !note.open_spans.is_empty() {
         stack = format!("{stack}\nopen spans: {}", note.open_spans.join(", ")).trim_start().to_owned();
     }
     let mut attributes = vec![

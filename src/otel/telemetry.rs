@@ -58,7 +58,7 @@ pub fn from_env() -> Result<Telemetry, Error> {
         .with_span_limits(env::span_limits(&vars))
         .with_span_processor(processor.clone())
         .build();
-    Ok(Telemetry::of(Some(Tracing::new(provider, processor, env::propagator(&vars), metrics)), logs, None))
+    Ok(Telemetry::of(Some(Tracing::from_vars(provider, processor, &vars, metrics)), logs, None))
 }
 
 /// Where a process's spans, metrics and logs go. Clones are the same.
@@ -183,7 +183,10 @@ impl Telemetry {
                     *count = 0;
                 }
                 for method in table::survey(|_, entry| {
-                    (entry.is_open() && entry.trace.is_some()).then(|| entry.card.method())
+                    entry
+                        .record()
+                        .filter(|_| entry.is_open_request() && entry.trace().is_some())
+                        .map(|record| record.method())
                 }) {
                     *active.entry((METHODS[method], scheme)).or_insert(0) += 1;
                 }

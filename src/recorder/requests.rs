@@ -110,7 +110,6 @@ impl RequestRecord {
     }
 
     /// For an id that middleware inside the layer has generated.
-    #[allow(dead_code)]
     pub(crate) fn set_request_id(&mut self, id: &[u8]) {
         self.replace_texts(Some(id), None);
     }
@@ -137,7 +136,6 @@ impl RequestRecord {
     }
 
     /// Keeps the request's last known stack, innermost frame first, if the recorder has room.
-    #[allow(dead_code)]
     pub(crate) fn set_stack(&mut self, addresses: &[usize]) {
         let mut head = self.head();
         let number = stacks::write(u16::from_le_bytes([head[6], head[7]]), addresses);
@@ -170,9 +168,16 @@ impl RequestRecord {
         self.head()[1].into()
     }
 
-    #[inline]
-    pub(crate) fn is_grpc(&self) -> bool {
-        self.head()[0] & GRPC != 0
+    /// Empty if it has none.
+    pub(crate) fn request_id(&self) -> &[u8] {
+        &self.0.body()[TEXT..][..self.head()[2].into()]
+    }
+
+    /// Whether `path` is the request's, as far as the record has room for that.
+    pub(crate) fn has_path(&self, path: &str) -> bool {
+        let [_, _, id, kept, route, ..] = self.head().map(usize::from);
+        let own = &self.0.body()[TEXT + id..][..kept];
+        own == path.as_bytes() || (id + kept + route == ROOM && path.as_bytes().starts_with(own))
     }
 
     pub(crate) fn request(&self) -> Option<RequestInfo> {

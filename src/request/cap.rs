@@ -1,46 +1,61 @@
 //! Limits on what a storm of notes may cost each second.
 
 use crate::util::{
-    clock,
-    clock::{Nanos, SECOND},
+    clock::{self, Nanos, SECOND},
+    log,
     sync::Mutex,
 };
 
-const STACKS_A_SECOND: u32 = 50;
-const RECORDS_A_SECOND: u32 = 20;
+const STACKS_A_SECOND: usize = 50;
+const RECORDS_A_SECOND: usize = 20;
+/// The second half of these is kept for samples that are urgent.
+const SAMPLES_A_SECOND: usize = 1000;
 
 #[derive(Debug, Default)]
 struct Cap {
     since: Nanos,
-    used: u32,
+    used: usize,
 }
 
 impl Cap {
-    fn allows(&mut self, most: u32) -> bool {
+    fn take(&mut self, count: usize, most: usize) -> bool {
         let now = clock::now();
         if now.saturating_sub(self.since) >= SECOND {
             *self = Self { since: now, used: 0 };
         }
-        self.used = self.used.saturating_add(1);
-        self.used <= most
+        let allowed = self.used < most;
+        if allowed {
+            self.used += count;
+        }
+        allowed
     }
 }
 
-/// What a client can cause is capped apart from what is `grave`, so that it cannot use up the other's share.
+/// What a client can cause is capped apart from the server's own faults, so that it cannot use up their share.
 #[derive(Debug, Default)]
 pub(crate) struct Caps {
     stacks: Mutex<[Cap; 2]>,
     records: Mutex<[Cap; 2]>,
+    samples: Mutex<Cap>,
     left_out: Mutex<u64>,
 }
 
 impl Caps {
-    pub(crate) fn allows_stack(&self, grave: bool) -> bool {
-        self.stacks.lock()[usize::from(grave)].allows(STACKS_A_SECOND)
+    pub(super) fn allows_stack(&self, server_fault: bool) -> bool {
+        self.stacks.lock()[usize::from(server_fault)].take(1, STACKS_A_SECOND)
     }
 
-    pub(crate) fn allows_record(&self, grave: bool) -> bool {
-        let allowed = self.records.lock()[usize::from(grave)].allows(RECORDS_A_SECOND);
+    pub(super) fn allows_sample(&self, urgent: bool) -> bool {
+        self.samples.lock().take(1, if urgent { SAMPLES_A_SECOND } else { SAMPLES_A_SECOND / 2 })
+    }
+
+    /// Counts the samples of a request's children, which go with one that was allowed.
+    pub(super) fn charge_samples(&self, count: usize) {
+        self.samples.lock().take(count, usize::MAX);
+    }
+
+    pub(super) fn allows_record(&self, server_fault: bool) -> bool {
+        let allowed = self.records.lock()[usize::from(server_fault)].take(1, RECORDS_A_SECOND);
         *self.left_out.lock() += u64::from(!allowed);
         allowed
     }
@@ -49,13 +64,9 @@ impl Caps {
     pub(crate) fn log_left_out(&self) {
         let count = std::mem::take(&mut *self.left_out.lock());
         if count > 0 {
-            crate::util::log::warn(format!(
+            log::warn(format!(
                 "{count} more notes were left out of the log; the cap is {RECORDS_A_SECOND} a second"
             ));
         }
-    }
-
-    pub(crate) fn has_left_out(&self) -> bool {
-        *self.left_out.lock() > 0
     }
 }

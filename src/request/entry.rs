@@ -1,288 +1,381 @@
-//! One request's state, and the rules by which it changes. Always used under its slot's lock.
+//! What a slot holds: a request's state machine, and all that goes with the request. Always used under the
+//! slot's lock.
 
 use std::{fmt, sync::Arc, task::Waker, time::Duration};
 
 use bytes::Bytes;
-use http::Response;
+use http::{Response, StatusCode};
 
-use super::{Answerer, Start};
+use super::{
+    Responder,
+    events::{RequestEvent, RequestState},
+    group::RequestGroup,
+    head::{Head, Identity},
+    sampling::Samples,
+    sink::Trace,
+    state::{Action, Event, Kind, State, Terms},
+    tasks::Family,
+};
 use crate::{
-    note::Cause,
+    note::{Cause, RequestInfo},
     recorder::requests::RequestRecord,
-    request::{
-        budget::{Budget, Fault},
-        group::RequestGroup,
-        reply::Verdict,
-        sink::Trace,
-    },
-    util::{
-        clock,
-        clock::{NEVER, Nanos},
-    },
+    util::clock::{self, NEVER, Nanos},
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stage {
-    Free,
-    Flying,
-    /// Its time is up, and its task has been woken for a last poll.
-    Due,
-    /// That poll is under way.
-    LastPoll,
-    /// The service answered.
-    Landed,
-    /// It has been answered for.
-    Failed(Verdict),
-    /// It has been answered for, and nobody waits for its thread any longer.
-    Abandoned(Verdict),
+/// What a request or a job starts with.
+pub(crate) struct Start<'a> {
+    pub(crate) group: &'a Arc<RequestGroup>,
+    pub(crate) terms: Terms,
+    pub(crate) head: &'a Head<'a>,
+    /// How long it has queued.
+    pub(crate) wait: Option<Nanos>,
+    pub(crate) timeout_response: Option<&'a Arc<Response<Bytes>>>,
+    pub(crate) responder: Option<Arc<dyn Responder>>,
 }
 
-/// What the watchdog wants of a request's task.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum PollAction {
-    /// Poll once more, taking a stack if `stack`, and fail for this cause if the service is not ready.
-    Poll { cause: Cause, stack: bool },
-    /// It has been failed; give its reply.
-    Reply,
+/// What a layer inside another changes of the request.
+#[derive(Default)]
+pub(crate) struct Overrides {
+    pub(crate) granted: Option<Nanos>,
+    pub(crate) stall_timeout: Option<Nanos>,
+    pub(crate) timeout_response: Option<Arc<Response<Bytes>>>,
+    pub(crate) group: Option<Arc<RequestGroup>>,
 }
 
 pub(crate) struct Entry {
-    pub(crate) stage: Stage,
-    /// When the watchdog is to look next.
-    pub(crate) due: Nanos,
-    /// When the stage was last changed by a deadline.
-    pub(crate) since: Nanos,
-    pub(crate) budget: Budget,
-    pub(crate) own_budget: bool,
-    /// In seconds, which is precise enough and leaves the slot its size.
-    wait: f32,
-    slow_at: Nanos,
-    /// `slow_after` has passed, and the stack has not been taken yet.
-    pub(crate) slow: bool,
-    /// Half its time has passed, so a note may be needed soon.
-    pub(crate) halfway: bool,
-    /// The drain has ended.
-    pub(crate) cut: bool,
+    state: State,
     /// Whether the future still exists.
-    pub(crate) held: bool,
+    held: bool,
     /// Notes on their way to the reporter.
-    pub(crate) cases: u8,
-    pub(crate) card: RequestRecord,
-    pub(crate) waker: Option<Waker>,
-    pub(crate) answerer: Option<Arc<dyn Answerer>>,
-    pub(crate) trace: Option<Arc<dyn Trace>>,
+    pending_notes: u8,
+    /// Polls since the last sample that were not made for one.
+    wakes: u32,
+    /// [`NEVER`] if it is not known to have queued.
+    wait: Nanos,
+    identity: Identity,
+    /// The status of the response head, while the body streams.
+    status: Option<StatusCode>,
+    /// `None` in the slots that are for tasks.
+    record: Option<RequestRecord>,
+    waker: Option<Waker>,
+    responder: Option<Arc<dyn Responder>>,
+    trace: Option<Arc<dyn Trace>>,
+    samples: Option<Box<Samples>>,
+    family: Family,
     // These two stay when the slot is freed. The next request nearly always has the same, which saves
     // it from writing to reference counts that every thread shares.
-    pub(crate) worker: Option<Arc<RequestGroup>>,
-    pub(crate) response: Option<Arc<Response<Bytes>>>,
+    group: Option<Arc<RequestGroup>>,
+    timeout_response: Option<Arc<Response<Bytes>>>,
 }
 
-/// What a slot no longer refers to, to be dropped outside its lock.
-pub(super) type Replaced = (Option<Arc<RequestGroup>>, Option<Arc<Response<Bytes>>>);
+/// Keeps `new` in `kept`. Dropping a group or a response runs no code of the application's that could block.
+#[inline]
+fn keep<T>(kept: &mut Option<Arc<T>>, new: Option<&Arc<T>>) {
+    if kept.as_ref().map(Arc::as_ptr) != new.map(Arc::as_ptr) {
+        *kept = new.cloned();
+    }
+}
 
 impl Entry {
-    pub(super) fn new(card: RequestRecord) -> Self {
+    pub(super) fn new(record: Option<RequestRecord>) -> Self {
         Self {
-            stage: Stage::Free,
-            due: NEVER,
-            since: 0,
-            budget: Budget::new(0, NEVER, NEVER),
-            own_budget: false,
-            wait: f32::INFINITY,
-            slow_at: NEVER,
-            slow: false,
-            halfway: false,
-            cut: false,
+            state: State::idle(),
             held: false,
-            cases: 0,
-            card,
+            pending_notes: 0,
+            wakes: 0,
+            wait: NEVER,
+            identity: Identity::default(),
+            status: None,
+            record,
             waker: None,
-            answerer: None,
+            responder: None,
             trace: None,
-            worker: None,
-            response: None,
+            samples: None,
+            family: Family::default(),
+            group: None,
+            timeout_response: None,
         }
     }
 
     #[inline]
-    pub(super) fn has_terms(
-        &self,
-        worker: &Arc<RequestGroup>,
-        response: Option<&Arc<Response<Bytes>>>,
-    ) -> bool {
-        self.worker.as_ref().is_some_and(|kept| Arc::ptr_eq(kept, worker))
-            && self.response.as_ref().map(Arc::as_ptr) == response.map(Arc::as_ptr)
-    }
-
-    #[cold]
-    pub(super) fn replace_terms(
-        &mut self,
-        worker: &Arc<RequestGroup>,
-        response: Option<&Arc<Response<Bytes>>>,
-    ) -> Replaced {
-        (self.worker.replace(worker.clone()), std::mem::replace(&mut self.response, response.cloned()))
-    }
-
-    #[inline(always)]
-    pub(super) fn start(&mut self, start: Start<'_>) {
-        let Start { worker, budget, own_budget, wait, head, .. } = start;
-        self.card.write(budget.started, head, self.trace.as_deref().map(Trace::ids));
-        self.stage = Stage::Flying;
-        (self.budget, self.own_budget) = (budget, own_budget);
-        self.wait = wait.map_or(f32::INFINITY, |wait| Duration::from_nanos(wait).as_secs_f32());
-        self.slow_at = budget.started.saturating_add(worker.live().slow_after.get());
-        (self.slow, self.halfway, self.cut, self.held) = (false, false, false, true);
-        self.due = self.next_due();
-    }
-
-    /// Takes what an inner layer or the handler asks for, while the request is open.
-    pub(crate) fn adopt(
-        &mut self,
-        granted: Option<Nanos>,
-        response: Option<&Arc<Response<Bytes>>>,
-        worker: Option<&Arc<RequestGroup>>,
-    ) -> Replaced {
-        if !self.is_open() {
-            return (None, None);
+    pub(super) fn start(&mut self, start: Start<'_>, trace: Option<&Arc<dyn Trace>>) {
+        self.occupy(start.group, start.terms);
+        keep(&mut self.timeout_response, start.timeout_response);
+        if let Some(record) = &mut self.record {
+            record.write(start.terms.budget.started(), start.head, trace.map(|trace| trace.ids()));
         }
-        self.budget.granted = granted.unwrap_or(self.budget.granted);
+        self.wait = start.wait.unwrap_or(NEVER);
+        self.identity = start.head.identity();
+        self.responder = start.responder;
+        self.trace = trace.cloned();
+    }
+
+    pub(super) fn start_task(&mut self, group: &Arc<RequestGroup>, terms: Terms, family: Family) {
+        self.occupy(group, terms);
+        self.family = family;
+    }
+
+    #[inline]
+    fn occupy(&mut self, group: &Arc<RequestGroup>, terms: Terms) {
+        keep(&mut self.group, Some(group));
+        self.state = State::new(terms);
+        self.held = true;
+        self.wakes = 0;
+        self.status = None;
+    }
+
+    #[inline]
+    pub(crate) fn handle(&mut self, event: Event) -> Action {
+        let now = self.group().now();
+        self.handle_at(event, now)
+    }
+
+    #[inline]
+    pub(super) fn handle_at(&mut self, event: Event, now: Nanos) -> Action {
+        self.state.handle(event, now)
+    }
+
+    #[inline]
+    pub(super) fn complete(&mut self) -> bool {
+        self.state.complete()
+    }
+
+    /// False if it has failed first.
+    pub(super) fn begin_body(&mut self, status: StatusCode) -> bool {
+        self.handle(Event::BeginBody);
+        let open = self.state.is_open();
+        if open {
+            self.status = Some(status);
+            self.samples = None;
+        }
+        open
+    }
+
+    /// Leaves the waker for the watchdog after a pending poll. False if the future must be polled again.
+    #[inline]
+    pub(super) fn park(&mut self, waker: &Waker, probed: bool) -> bool {
+        match &mut self.waker {
+            Some(parked) => parked.clone_from(waker),
+            None => self.waker = Some(waker.clone()),
+        }
+        self.wakes = self.wakes.saturating_add(u32::from(!probed));
+        self.handle(Event::Pending) == Action::None
+    }
+
+    pub(super) fn take_waker(&mut self) -> Option<Waker> {
+        self.waker.take()
+    }
+
+    /// Takes what an inner layer asks for.
+    pub(crate) fn apply(&mut self, overrides: Overrides) {
+        if !self.state.is_open() {
+            return;
+        }
+        if let Some(granted) = overrides.granted {
+            self.handle(Event::Grant(granted));
+        }
+        if let Some(limit) = overrides.stall_timeout {
+            self.handle(Event::StallTimeout(limit));
+        }
+        if let Some(response) = overrides.timeout_response {
+            self.timeout_response = Some(response);
+        }
         // Our own server's worker stays, and so does one whose clock is another.
-        let movable = self.answerer.is_none() && !self.worker().follows_tokio_clock();
-        let worker = worker.filter(|worker| movable && !worker.follows_tokio_clock());
-        (
-            worker.and_then(|worker| self.worker.replace(worker.clone())),
-            response.and_then(|response| self.response.replace(response.clone())),
-        )
+        let movable = self.responder.is_none() && !self.group().follows_tokio_clock();
+        if let Some(group) = overrides.group.filter(|group| movable && !group.follows_tokio_clock()) {
+            self.group = Some(group);
+        }
     }
 
-    /// Whether its route has no deadline, as opposed to `service_timeout` being off for all.
-    pub(crate) fn is_exempt(&self) -> bool {
-        self.budget.granted == NEVER && self.worker().live().service_timeout.get() != NEVER
+    /// Fills in a route and a request id that were not known at the start, and says which were new.
+    pub(crate) fn learn(&mut self, route: &str, id: &[u8]) -> (bool, bool) {
+        let Some(record) = self.record.as_mut().filter(|_| self.state.is_open()) else {
+            return (false, false);
+        };
+        let new_id = !id.is_empty() && record.request_id() != id;
+        if new_id {
+            record.set_request_id(id);
+        }
+        (!route.is_empty() && record.add_route(route), new_id)
     }
 
-    #[inline]
-    pub(crate) fn worker(&self) -> &Arc<RequestGroup> {
-        self.worker.as_ref().expect("a slot in use has a worker")
+    /// Keeps the slot until the note is delivered, so that a kill meanwhile still leaves one.
+    pub(super) fn add_note(&mut self, cause: Cause) {
+        self.pending_notes += 1;
+        if cause != Cause::Slow {
+            if let Some(record) = &mut self.record {
+                record.set_cause(cause);
+            }
+            if let Some(trace) = &self.trace {
+                trace.interrupt();
+            }
+        }
     }
 
-    pub(crate) fn is_of(&self, worker: &RequestGroup) -> bool {
-        self.stage != Stage::Free && std::ptr::eq(Arc::as_ptr(self.worker()), worker)
-    }
-
-    /// Whether the request has had no answer yet.
-    pub(crate) fn is_open(&self) -> bool {
-        matches!(self.stage, Stage::Flying | Stage::Due | Stage::LastPoll)
-    }
-
-    #[inline]
-    pub(crate) fn verdict(&self) -> Option<Verdict> {
-        match self.stage {
-            Stage::Failed(verdict) | Stage::Abandoned(verdict) => Some(verdict),
-            _ => None,
+    pub(super) fn note_delivered(&mut self) {
+        self.pending_notes -= 1;
+        // Its thread may never come back, and the supervisor must not write a second note.
+        if let Some(record) = &mut self.record
+            && self.pending_notes == 0
+            && self.state.verdict().is_some()
+        {
+            record.clear();
         }
     }
 
     #[inline]
-    pub(crate) fn deadline(&self) -> Nanos {
-        if self.cut { 0 } else { self.budget.deadline() }
+    pub(super) fn future_dropped(&mut self) {
+        self.held = false;
+        self.state.release();
+    }
+
+    /// Empties a slot that is no longer in use. What it referred to may run any code when it is
+    /// dropped, so that is returned, to be dropped outside the lock.
+    #[inline]
+    pub(super) fn clear(&mut self) -> impl Sized + use<> {
+        if let Some(record) = &mut self.record {
+            record.clear();
+        }
+        (self.waker.take(), self.responder.take(), self.trace.take(), self.samples.take(), self.family.take())
+    }
+
+    /// Lets go of a group that a free slot has kept.
+    pub(super) fn forget_group(&mut self, group: &RequestGroup) {
+        if !self.is_in_use() && self.is_of(group) {
+            self.group = None;
+        }
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &State {
+        &self.state
+    }
+
+    #[inline]
+    pub(super) fn is_in_use(&self) -> bool {
+        self.held || self.pending_notes > 0
+    }
+
+    /// Whether it is a request whose response has not ended.
+    pub(crate) fn is_open_request(&self) -> bool {
+        self.state.is_open() && matches!(self.state.kind(), Kind::Request | Kind::Body)
+    }
+
+    /// Whether the drain waits for it.
+    pub(crate) fn holds_drain(&self) -> bool {
+        self.held && self.state.kind() != Kind::Task && !self.state.is_abandoned()
+    }
+
+    pub(crate) fn timeout_response(&self) -> Option<&Arc<Response<Bytes>>> {
+        self.timeout_response.as_ref()
+    }
+
+    pub(super) fn is_held(&self) -> bool {
+        self.held
+    }
+
+    #[inline]
+    pub(crate) fn has_pending_notes(&self) -> bool {
+        self.pending_notes > 0
+    }
+
+    #[inline]
+    pub(crate) fn group(&self) -> &Arc<RequestGroup> {
+        self.group.as_ref().expect("a slot in use has a group")
+    }
+
+    pub(super) fn is_of(&self, group: &RequestGroup) -> bool {
+        self.group.as_deref().is_some_and(|own| std::ptr::eq(own, group))
+    }
+
+    pub(crate) fn trace(&self) -> Option<&Arc<dyn Trace>> {
+        self.trace.as_ref()
+    }
+
+    pub(crate) fn responder(&self) -> Option<&Arc<dyn Responder>> {
+        self.responder.as_ref()
+    }
+
+    pub(crate) fn record(&self) -> Option<&RequestRecord> {
+        self.record.as_ref()
+    }
+
+    pub(crate) fn identity(&self) -> Identity {
+        self.identity
+    }
+
+    /// `None` for a task.
+    pub(crate) fn request(&self) -> Option<RequestInfo> {
+        self.record.as_ref()?.request()
+    }
+
+    #[inline]
+    pub(super) fn family(&self) -> &Family {
+        &self.family
+    }
+
+    pub(super) fn family_mut(&mut self) -> &mut Family {
+        &mut self.family
+    }
+
+    pub(super) fn samples(&self) -> Option<&Samples> {
+        self.samples.as_deref()
+    }
+
+    pub(super) fn samples_mut(&mut self) -> &mut Samples {
+        let started = self.state.budget().started();
+        self.samples.get_or_insert_with(|| Box::new(Samples::new(started)))
+    }
+
+    /// Puts its last known stack in the recorder.
+    pub(super) fn record_stack(&mut self, stack: &[usize]) {
+        if let Some(record) = &mut self.record {
+            record.set_stack(stack);
+        }
+    }
+
+    pub(super) fn wakes(&self) -> u32 {
+        self.wakes
+    }
+
+    pub(super) fn take_wakes(&mut self) -> u32 {
+        std::mem::take(&mut self.wakes)
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
-        Duration::from_nanos(self.worker().now().saturating_sub(self.budget.started))
+        Duration::from_nanos(self.state.elapsed(self.group().now()))
     }
 
-    pub(crate) fn wait(&self) -> Option<Duration> {
-        Duration::try_from_secs_f32(self.wait).ok()
+    pub(super) fn wait(&self) -> Option<Duration> {
+        clock::duration(self.wait)
     }
 
-    pub(crate) fn allowed(&self) -> Option<Duration> {
-        clock::duration(self.budget.allowed())
+    pub(super) fn allowed(&self) -> Option<Duration> {
+        clock::duration(self.state.budget().allowed())
     }
 
-    /// Why the request fails if it is not ready at its last poll.
-    pub(crate) fn cause(&self) -> Cause {
-        if self.cut { Cause::Shutdown } else { Cause::Timeout }
+    /// The status that the client has been given, or is about to be.
+    pub(super) fn status(&self) -> Option<StatusCode> {
+        let verdict = self.state.verdict().filter(|verdict| verdict.cause != Cause::Cancelled);
+        self.status.or(verdict.map(|verdict| verdict.status(self.timeout_response.as_deref())))
     }
 
-    /// Sets `due` after a change to the budget.
-    #[inline]
-    pub(super) fn replan(&mut self) {
-        if self.stage == Stage::Flying {
-            self.due = if self.cut { 0 } else { self.next_due() };
-        }
+    /// Makes the response of a request that has failed, when it is called outside the lock.
+    pub(super) fn reply(&self) -> Option<impl FnOnce() -> Response<Bytes> + use<>> {
+        let (verdict, custom) = (self.state.verdict()?, self.timeout_response.clone());
+        let id = self.record.as_ref().map(|record| record.request_id().to_vec()).unwrap_or_default();
+        Some(move || verdict.response(custom.as_deref(), &id))
     }
 
-    /// The next of its times: halfway, slow, the deadline.
-    #[inline]
-    fn next_due(&self) -> Nanos {
-        let allowed = self.budget.allowed();
-        let budget = if self.halfway || allowed == NEVER { allowed } else { allowed / 2 };
-        self.budget.started.saturating_add(budget).min(self.slow_at)
-    }
-
-    /// Acts on the times that have passed by `now`, and returns the waker if the task has an errand.
-    pub(crate) fn ring(&mut self, now: Nanos) -> Option<Waker> {
-        if self.stage != Stage::Flying {
-            return None;
-        }
-        self.halfway |= now.saturating_sub(self.budget.started) >= self.budget.allowed() / 2;
-        if now >= self.deadline() {
-            (self.stage, self.since) = (Stage::Due, now);
-        } else if now >= self.slow_at {
-            // A route is exempt because it is slow by design.
-            (self.slow, self.slow_at) = (!self.is_exempt(), NEVER);
-        }
-        self.replan();
-        if self.has_errand() { self.waker.take() } else { None }
-    }
-
-    #[inline]
-    pub(super) fn has_errand(&self) -> bool {
-        self.slow || !matches!(self.stage, Stage::Flying | Stage::Free)
-    }
-
-    pub(super) fn begin_errand(&mut self) -> Option<PollAction> {
-        let cause = match self.stage {
-            Stage::Failed(_) | Stage::Abandoned(_) => return Some(PollAction::Reply),
-            Stage::Due | Stage::LastPoll => {
-                (self.stage, self.since) = (Stage::LastPoll, self.worker().now());
-                self.cause()
-            }
-            _ if self.slow => Cause::Slow,
-            _ => return None,
-        };
-        self.slow = false;
-        Some(PollAction::Poll { cause, stack: self.may_take_stack(cause) })
-    }
-
-    pub(super) fn resume_if_extended(&mut self) -> bool {
-        let extended = self.stage == Stage::LastPoll && self.deadline() > self.since;
-        if extended {
-            self.stage = Stage::Flying;
-        }
-        extended
-    }
-
-    /// Whether an ending for `cause` is the server's own doing, and not something a client can cause.
-    pub(crate) fn is_grave(&self, cause: Cause) -> bool {
-        match cause {
-            Cause::Timeout => self.budget.fault(self.worker().now()) == Fault::Server,
-            other => matches!(other, Cause::Panic | Cause::Shutdown),
-        }
-    }
-
-    pub(crate) fn may_take_stack(&self, cause: Cause) -> bool {
-        let (worker, grave) = (self.worker(), self.is_grave(cause));
-        let decisive = || worker.is_near_threshold();
-        worker.caps().allows_stack(grave) || (grave && cause == Cause::Timeout && decisive())
+    /// For the observers, of a step that makes no note.
+    pub(super) fn event(&self, state: RequestState, service: Duration) -> Option<RequestEvent> {
+        let request = self.request()?;
+        Some(RequestEvent { state, request, wait: self.wait(), budget: self.allowed(), service, note: None })
     }
 }
 
 impl fmt::Debug for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Entry")
-            .field("stage", &self.stage)
-            .field("budget", &self.budget)
-            .finish_non_exhaustive()
+        f.debug_struct("Entry").field("state", &self.state).finish_non_exhaustive()
     }
 }

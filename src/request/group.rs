@@ -5,14 +5,16 @@ use std::{
     fmt,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
 };
 
 use tokio::{runtime::Handle, sync::broadcast};
 
 use super::{
+    blocking::Blocking,
     cap::Caps,
+    census::Census,
     events::RequestEvent,
     live::Live,
     sink::{self, Sink},
@@ -23,7 +25,7 @@ use crate::{
     lifecycle::{Event, Lifecycle, phase::Reason},
     note::Note,
     util::{
-        clock::{self, Nanos, SECOND},
+        clock::{self, MILLISECOND, Nanos, SECOND},
         sync::Mutex,
     },
 };
@@ -32,6 +34,8 @@ use crate::{
 pub(crate) const RECENT_NOTES: usize = 20;
 /// How many events are kept for an observer that has fallen behind.
 const KEPT_EVENTS: usize = 1024;
+/// The least time between two refreshes of the stacks that notes list.
+const REFRESH_GAP: Nanos = 100 * MILLISECOND;
 /// Where a test's clock starts: so far ahead that the watchdog never finds its deadlines due.
 const TEST_CLOCK_ORIGIN: Nanos = 100 * 365 * 24 * 3600 * SECOND;
 
@@ -52,6 +56,13 @@ pub(crate) struct RequestGroup {
     requests_left: Option<AtomicU64>,
     /// Relaxed: a plain counter.
     heartbeats: AtomicU64,
+    blocking: Blocking,
+    /// The latest census, which the notes of a crowd share.
+    census: Mutex<Option<Arc<Census>>>,
+    /// When the other entries' stacks may next be brought up to date. Relaxed: the watchdog's alone.
+    refresh_at: AtomicU64,
+    /// Notes without a slot that are on their way to the reporter. SeqCst: the flush reads it after the phase.
+    loose_notes: AtomicUsize,
 }
 
 #[derive(Debug, Default)]
@@ -80,6 +91,10 @@ impl RequestGroup {
             test_clock: OnceLock::new(),
             requests_left: request_limit.map(AtomicU64::new),
             heartbeats: AtomicU64::new(0),
+            blocking: Blocking::default(),
+            census: Mutex::default(),
+            refresh_at: AtomicU64::new(0),
+            loose_notes: AtomicUsize::new(0),
         }
     }
 
@@ -108,6 +123,42 @@ impl RequestGroup {
 
     pub(crate) fn caps(&self) -> &Caps {
         &self.caps
+    }
+
+    pub(crate) fn blocking(&self) -> &Blocking {
+        &self.blocking
+    }
+
+    /// Who is in flight and has a stack.
+    pub(super) fn census(&self) -> Arc<Census> {
+        let recent = self.census.lock().clone();
+        recent.filter(|census| census.is_fresh()).unwrap_or_else(|| {
+            let census = Arc::new(Census::take(self, false));
+            *self.census.lock() = Some(census.clone());
+            census
+        })
+    }
+
+    /// A request is late in its budget, so its note may soon want the others' stacks.
+    pub(super) fn note_is_likely(self: &Arc<Self>) {
+        if self.now() >= self.refresh_at.load(Ordering::Relaxed) {
+            self.refresh_at.store(self.now() + REFRESH_GAP, Ordering::Relaxed);
+            self.clone().refresh_samples();
+        }
+    }
+
+    /// Counts a note that has no slot for the flush to see, from `true` until `false`.
+    pub(super) fn set_loose_note(&self, pending: bool) {
+        if pending {
+            self.loose_notes.fetch_add(1, Ordering::SeqCst);
+        } else {
+            self.loose_notes.fetch_sub(1, Ordering::SeqCst);
+        }
+    }
+
+    /// How many entries and loose notes have not reached their sinks.
+    pub(crate) fn pending_notes(&self) -> usize {
+        self.count(|entry| entry.has_pending_notes()) + self.loose_notes.load(Ordering::SeqCst)
     }
 
     #[inline]

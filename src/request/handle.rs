@@ -1,17 +1,11 @@
 //! A reference to a request that may outlive it.
 
-use std::{
-    sync::{Arc, atomic::Ordering},
-    time::Duration,
-};
-
 use super::{
-    entry::{Entry, Stage},
+    entry::{Entry, Overrides},
+    head::Identity,
+    state::Kind,
     table::Slot,
-};
-use crate::{
-    request::group::RequestGroup,
-    util::clock::{NEVER, Nanos},
+    threads,
 };
 
 /// Does nothing once its request is over, even if the slot has a new one.
@@ -25,64 +19,69 @@ impl RequestHandle {
     /// For a slot that cannot be freed meanwhile.
     #[inline]
     pub(super) fn of(slot: &'static Slot) -> Self {
-        Self { slot, generation: slot.generation.load(Ordering::Relaxed) }
+        Self { slot, generation: slot.generation() }
     }
 
-    /// The request whose code this thread is running.
+    /// The request, job or task whose code this thread is running.
+    #[inline]
+    pub(crate) fn innermost() -> Option<Self> {
+        threads::current().map(Self::of)
+    }
+
+    /// The request or job that this thread is working for, be it through a followed task.
     #[inline]
     pub(crate) fn current() -> Option<Self> {
-        super::threads::current().map(Self::of)
+        let innermost = Self::innermost()?;
+        innermost.with(|entry| match entry.state().kind() {
+            kind if kind.is_task() => entry.family().request(),
+            _ => Some(innermost),
+        })?
     }
 
     pub(crate) fn with<T>(self, access: impl FnOnce(&mut Entry) -> T) -> Option<T> {
-        self.slot.with(|entry| {
-            (Self::of(self.slot).generation == self.generation && entry.stage != Stage::Free)
-                .then(|| access(entry))
-        })
+        self.slot.with(|entry| (self.is_live() && entry.is_in_use()).then(|| access(entry)))
     }
 
-    /// Like `with`, for a change that may move the deadline.
-    pub(crate) fn change<T>(self, change: impl FnOnce(&mut Entry) -> T) -> Option<T> {
-        let (result, due, worker) = self.with(|entry| {
-            let result = change(entry);
-            entry.replan();
-            (result, entry.due, entry.worker().clone())
-        })?;
-        self.schedule(due, &worker);
-        Some(result)
+    /// Without the lock this is a hint, in which only false is certain.
+    pub(super) fn is_live(self) -> bool {
+        self.slot.generation() == self.generation
     }
 
-    /// Says whether the request waits for its body.
-    pub(crate) fn set_waiting(self, waiting: bool) {
-        self.with(|entry| entry.budget.set_waiting(waiting, entry.worker().now()));
+    pub(super) fn slot(self) -> &'static Slot {
+        self.slot
     }
 
-    /// Has the request looked at by `due`.
-    #[inline]
-    pub(super) fn schedule(self, due: Nanos, worker: &Arc<RequestGroup>) {
-        if !worker.follows_tokio_clock() {
-            self.slot.chunk.look_by(due);
-        } else {
-            self.simulate(due, worker.clone());
-        }
+    /// Tells entries apart for as long as they are in use.
+    pub(super) fn id(self) -> usize {
+        std::ptr::from_ref(self.slot).addr()
     }
 
-    /// Stands in for the watchdog with a timer on tokio's clock, which a test can pause and move.
-    #[cold]
-    fn simulate(self, mut due: Nanos, worker: Arc<RequestGroup>) {
-        let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        runtime.spawn(async move {
-            while due != NEVER {
-                tokio::time::sleep(Duration::from_nanos(due.saturating_sub(worker.now()))).await;
-                let Some((waker, next)) = self.with(|entry| {
-                    let waker = entry.ring(worker.now());
-                    (waker, if entry.stage == Stage::Flying { entry.due } else { NEVER })
-                }) else {
-                    return;
-                };
-                waker.into_iter().for_each(std::task::Waker::wake);
-                due = next;
-            }
+    /// Whether a layer that sees this request sits on the same one as the layer that started `self`, and
+    /// not on a client that the handler calls.
+    pub(crate) fn is_same_request(self, identity: Identity, path: &str) -> bool {
+        let same = |entry: &mut Entry| {
+            entry.state().kind() == Kind::Request
+                && identity.may_be_inside(entry.identity())
+                && (identity.is_routed() || entry.record().is_some_and(|record| record.has_path(path)))
+        };
+        self.with(same).unwrap_or(false)
+    }
+
+    /// Applies a layer inside the one that started the request, which may see a route and an id that the
+    /// outer one could not.
+    pub(crate) fn join(self, overrides: Overrides, route: &str, id: &[u8]) {
+        let learnt = self.with(|entry| {
+            entry.apply(overrides);
+            let (new_route, new_id) = entry.learn(route, id);
+            entry.trace().filter(|_| new_route || new_id).map(|trace| (trace.clone(), new_route, new_id))
         });
+        if let Some(Some((trace, new_route, new_id))) = learnt {
+            if new_route {
+                trace.set_route(route);
+            }
+            if new_id {
+                trace.set_request_id(&String::from_utf8_lossy(id));
+            }
+        }
     }
 }

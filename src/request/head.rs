@@ -4,7 +4,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header};
 
 use crate::{
     note::method_index,
-    request::budget::headers,
+    request::{budget::headers, reply::Protocol},
     util::{clock, clock::Nanos},
 };
 
@@ -17,6 +17,8 @@ pub(crate) struct Head<'a> {
     pub(crate) headers: &'a HeaderMap,
     /// Empty where the layer cannot see one.
     pub(crate) route: &'a str,
+    /// A router has taken it to a nested service, which gets no route.
+    pub(crate) routed: bool,
     pub(crate) known: &'a Known<'a>,
 }
 
@@ -24,7 +26,9 @@ pub(crate) struct Head<'a> {
 #[derive(Debug, Default)]
 #[cfg_attr(not(feature = "otel"), allow(dead_code))]
 pub(crate) struct Known<'a> {
+    /// gRPC or gRPC-Web.
     pub(crate) grpc: bool,
+    pub(crate) protocol: Protocol,
     /// It is a job and no request.
     pub(crate) job: bool,
     pub(crate) host: Option<&'a HeaderValue>,
@@ -37,8 +41,36 @@ pub(crate) struct Known<'a> {
     request_start: Option<&'a HeaderValue>,
 }
 
+/// What tells the request that a layer has started from one that its handler sends to another server.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Identity {
+    /// Where the text of the URI's authority is, which stays when a request is moved, cloned or routed.
+    authority: usize,
+    routed: bool,
+}
+
+impl Identity {
+    /// A client's request names the server that it goes to, even if it is the handler's own, passed on.
+    pub(crate) fn may_be_inside(self, outer: Self) -> bool {
+        self.authority == 0 || self.authority == outer.authority
+    }
+
+    /// Whether it has come through a router, which may have changed its path.
+    pub(crate) fn is_routed(self) -> bool {
+        self.routed
+    }
+}
+
 #[inline]
-pub(crate) fn route<B>(_request: &Request<B>) -> &str {
+fn is_nested<B>(_request: &Request<B>) -> bool {
+    cfg_select! {
+        feature = "axum" => { _request.extensions().get::<axum::extract::NestedPath>().is_some() }
+        _ => { false }
+    }
+}
+
+#[inline]
+fn route<B>(_request: &Request<B>) -> &str {
     #[cfg(feature = "axum")]
     if let Some(route) = _request.extensions().get::<axum::extract::MatchedPath>() {
         return route.as_str();
@@ -47,20 +79,27 @@ pub(crate) fn route<B>(_request: &Request<B>) -> &str {
 }
 
 impl<'a> Head<'a> {
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of<B>(request: &'a Request<B>, known: &'a mut Known<'a>) -> Self {
         let headers = request.headers();
         if !headers.is_empty() {
             known.read(headers);
         }
         let (method, uri, version) = (request.method(), request.uri(), request.version());
-        Self { method, uri, version, headers, route: route(request), known }
+        let route = route(request);
+        Self { method, uri, version, headers, route, routed: route.is_empty() && is_nested(request), known }
     }
 
     /// Whether this describes a job, whose name is the route.
     #[inline]
     pub(crate) fn is_job(&self) -> bool {
         self.known.job
+    }
+
+    #[inline]
+    pub(crate) fn identity(&self) -> Identity {
+        let authority = self.uri.authority().map_or(0, |authority| authority.as_str().as_ptr().addr());
+        Identity { authority, routed: self.routed || !self.route.is_empty() }
     }
 
     /// The method's place in [`METHODS`](crate::note::METHODS).
@@ -89,6 +128,10 @@ impl<'a> Head<'a> {
 }
 
 impl<'a> Known<'a> {
+    pub(crate) fn of_job() -> Self {
+        Self { job: true, ..Self::default() }
+    }
+
     /// Walking the few headers of a request costs less than hashing these names. Comparing them as
     /// names costs less than as text, which a standard one has to look up.
     fn read(&mut self, headers: &'a HeaderMap) {
@@ -105,7 +148,8 @@ impl<'a> Known<'a> {
             } else if name == header::USER_AGENT {
                 self.user_agent.get_or_insert(value);
             } else if name == header::CONTENT_TYPE {
-                self.grpc = is_grpc(value.as_bytes());
+                self.protocol = Protocol::of_content_type(value.as_bytes());
+                self.grpc = self.protocol != Protocol::Http;
             } else if name == TRACEPARENT {
                 self.traceparent.get_or_insert(value);
             } else if name == TRACESTATE {
@@ -121,12 +165,4 @@ impl<'a> Known<'a> {
             }
         }
     }
-}
-
-/// gRPC-Web is not gRPC here: its client expects another content type back.
-fn is_grpc(content_type: &[u8]) -> bool {
-    content_type.split_at_checked(16).is_some_and(|(name, rest)| {
-        name.eq_ignore_ascii_case(b"application/grpc")
-            && matches!(rest.first(), None | Some(b'+' | b';' | b' '))
-    })
 }

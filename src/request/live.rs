@@ -32,6 +32,7 @@ pub(crate) struct Live {
     settings: Mutex<Settings>,
     pub(crate) service_timeout: Value,
     pub(crate) slow_after: Value,
+    pub(crate) stall_timeout: Value,
     pub(crate) wait_timeout: Value,
     pub(crate) timeout_window: Value,
     wait_overtime: Value,
@@ -56,6 +57,7 @@ impl Live {
     fn publish(&self, settings: &Settings) {
         self.service_timeout.set(clock::limit(settings.service_timeout));
         self.slow_after.set(clock::limit(settings.slow_after));
+        self.stall_timeout.set(clock::limit(settings.stall_timeout));
         self.wait_timeout.set(clock::limit(settings.wait_timeout));
         self.timeout_window.set(clock::limit(settings.timeout_window));
         self.wait_overtime.set(clock::nanos(settings.wait_overtime));

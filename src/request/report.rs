@@ -1,85 +1,254 @@
-//! A note on its way to the reporter.
+//! A note on its way from the state machine to its sinks: the trace, the log and the observers.
 
-use std::sync::Arc;
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+};
 
 use super::{
-    entry::{Entry, Stage},
-    table::{self, Slot},
+    RequestHandle, cap::Caps, census::Census, entry::Entry, events::RequestEvent, group::RequestGroup,
+    sink::Trace, state::Kind, table::Slot, threads::OnePoll,
 };
 use crate::{
-    note::{Cause, Note, RequestInfo, stack::Capture},
-    request::{budget::Fault, group::RequestGroup, reply::Verdict, sink::Trace},
-    util::clock::NEVER,
+    lifecycle::{Event, phase::Reason},
+    note::{
+        Cause, Note, RequestInfo, TraceIds, reporter,
+        stack::{self, Capture, ChildSamples, Sample, Symbols},
+    },
+    util::clock::{self, Nanos},
 };
 
-pub(crate) struct PendingNote {
-    /// Without its request, which stays on the card until the note is delivered.
-    pub(crate) note: Note,
-    pub(crate) capture: Capture,
-    pub(crate) trace: Option<Arc<dyn Trace>>,
-    pub(crate) worker: Arc<RequestGroup>,
-    /// The server's own doing, and not something a client can cause.
-    pub(crate) grave: bool,
+pub(super) struct PendingNote {
+    /// Without its request, which is read from the record off the thread that answers.
+    note: Note,
+    /// Where it was last.
+    capture: Capture,
+    /// The poll that `capture` is to be of, if another thread takes it.
+    poll: Option<OnePoll>,
+    children: Option<Arc<ChildSamples>>,
+    history: Vec<Sample>,
+    /// The time and the wake-ups since the last sample in `history`.
+    unsampled: (Nanos, u32),
+    census: Option<Arc<Census>>,
+    trace: Option<Arc<dyn Trace>>,
+    group: Arc<RequestGroup>,
+    server_fault: bool,
     /// This is the timeout that reached `term_on_timeout`.
-    pub(crate) retires: bool,
+    retires: bool,
     /// An earlier note of this request is still with the reporter, and must reach the span first.
-    pub(crate) follows: bool,
-    /// Until the note is delivered the request keeps its card, so a kill meanwhile still leaves a note.
-    pub(crate) claim: Claim,
+    follows: bool,
+    claim: Claim,
 }
 
-pub(crate) struct Claim(&'static Slot);
-
-impl PendingNote {
-    /// Fails the request and counts it, unless the cause is only that it is slow.
-    pub(crate) fn open(slot: &'static Slot, entry: &mut Entry, cause: Cause) -> Self {
-        let (worker, grave) = (entry.worker().clone(), entry.is_grave(cause));
-        let now = worker.now();
-        let mut note = Note::new(cause, None, entry.elapsed());
-        note.budget = entry.allowed();
-        note.wait = entry.wait();
-        note.worker_index = worker.index();
-        note.counted = grave && cause == Cause::Timeout;
-
-        let retires = note.counted && worker.count_timeout();
-        note.count = worker.timeouts();
-
-        if cause != Cause::Slow {
-            let upload = cause == Cause::Timeout && entry.budget.fault(now) == Fault::Upload;
-            let verdict = Verdict { cause, upload, grpc: entry.card.is_grpc() };
-            note.status = (cause != Cause::Cancelled).then(|| verdict.status(entry.response.as_deref()));
-            (entry.stage, entry.since, entry.due) = (Stage::Failed(verdict), now, NEVER);
-            entry.card.set_cause(cause);
-            entry.trace.iter().for_each(|trace| trace.interrupt());
-        }
-        entry.cases += 1;
-        Self {
-            note,
-            capture: Capture::Nothing,
-            trace: entry.trace.clone(),
-            worker,
-            grave,
-            retires,
-            follows: entry.cases > 1,
-            claim: Claim(slot),
-        }
-    }
-}
-
-impl Claim {
-    pub(crate) fn request(&self) -> Option<RequestInfo> {
-        self.0.entry.lock().card.request()
-    }
-}
+/// Keeps the slot in use until the note is delivered.
+struct Claim(&'static Slot);
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let mut entry = self.0.entry.lock();
-        entry.cases -= 1;
-        // Its thread may never come back, and the supervisor must not write a second note.
-        if entry.cases == 0 && entry.verdict().is_some() {
-            entry.card.clear();
-        }
-        table::release(self.0, entry);
+        self.0.with(Entry::note_delivered);
     }
+}
+
+impl PendingNote {
+    pub(super) fn may_take_stack(entry: &Entry, cause: Cause, blocked: bool) -> bool {
+        let group = entry.group();
+        let server_fault = entry.state().is_server_fault(cause, blocked, group.now());
+        group.caps().allows_stack(server_fault)
+            || (server_fault && cause == Cause::Timeout && group.is_near_threshold())
+    }
+
+    /// For `Action::Report`, under the same lock: counts the request, and keeps what the note needs.
+    pub(super) fn open(slot: &'static Slot, entry: &mut Entry, cause: Cause, blocked: bool) -> Self {
+        let (group, state) = (entry.group().clone(), entry.state());
+        let now = group.now();
+        let server_fault = state.is_server_fault(cause, blocked, now);
+        let mut note = Note::new(cause, None, entry.elapsed());
+        note.budget = entry.allowed();
+        note.wait = entry.wait();
+        note.status = entry.status().filter(|_| matches!(state.kind(), Kind::Request | Kind::Body));
+        note.blocked = blocked;
+        note.worker_index = group.index();
+        note.counted = server_fault && matches!(cause, Cause::Timeout | Cause::Stalled);
+        let retires = note.counted && group.count_timeout();
+        note.count = group.timeouts();
+
+        let mut history = Vec::new();
+        let mut sampled_at = state.budget().started();
+        if cause == Cause::Stalled {
+            // What a body did while it moved is not why it stopped.
+            let limit = if blocked { state.budget().granted() } else { clock::NEVER };
+            note.budget = clock::duration(state.stall_timeout().min(limit));
+            sampled_at = now.saturating_sub(clock::limit(note.budget));
+        } else if let Some(samples) = entry.samples() {
+            history = samples.history().to_vec();
+            sampled_at = if history.is_empty() { sampled_at } else { samples.taken_at() };
+        }
+        let wakes = if cause == Cause::Stalled { 0 } else { entry.wakes() };
+        let follows = entry.has_pending_notes();
+        entry.add_note(cause);
+        Self {
+            note,
+            capture: Capture::Nothing,
+            poll: None,
+            children: None,
+            history,
+            unsampled: (now.saturating_sub(sampled_at), wakes),
+            census: None,
+            trace: entry.trace().cloned(),
+            group,
+            server_fault,
+            retires,
+            follows,
+            claim: Claim(slot),
+        }
+    }
+
+    /// Also notes who else is there, before the request lets go of what they may be waiting for.
+    pub(super) fn with_stack(mut self, capture: Capture, children: Option<Arc<ChildSamples>>) -> Self {
+        if !capture.is_capped() {
+            self.census = Some(self.group.census());
+        }
+        Self { capture, children, ..self }
+    }
+
+    pub(super) fn with_thread(self, capture: Capture, poll: Option<OnePoll>) -> Self {
+        Self { poll, ..self.with_stack(capture, None) }
+    }
+
+    pub(super) fn with_panic(mut self, message: String, capture: Capture) -> Self {
+        self.note.panic = Some(message);
+        Self { capture, ..self }
+    }
+
+    pub(super) fn with_error(mut self, error: Option<String>) -> Self {
+        self.note.error = error;
+        self
+    }
+
+    pub(super) fn submit(self) {
+        let retiring = self.retires.then(|| self.group.clone());
+        reporter::run(move |symbols| self.deliver(symbols));
+        // Not left to the reporter, which a span processor of the application's may hold up.
+        if let Some(group) = retiring {
+            group.lifecycle().handle(Event::Retire(Reason::Threshold));
+        }
+    }
+
+    fn deliver(mut self, symbols: &mut Symbols) {
+        self.note.request = self.request();
+        self.describe(symbols);
+        let Self { mut note, trace, group, server_fault, retires, claim, .. } = self;
+        // The log gets the note even if a span processor of the application's panics over it.
+        let _ = catch_unwind(AssertUnwindSafe(|| match (trace, group.sink()) {
+            (Some(trace), _) => trace.note(&mut note, true),
+            (None, Some(sink)) => sink.note(&note),
+            (None, None) => {}
+        }));
+        group.publish(note, server_fault, retires);
+        drop(claim);
+    }
+
+    /// Turns the stacks into the note's frames.
+    fn describe(&mut self, symbols: &mut Symbols) {
+        let (note, group) = (&mut self.note, &self.group);
+        let pressed = || group.is_pressed();
+        let capture = std::mem::replace(&mut self.capture, Capture::Nothing);
+        if note.cause == Cause::Panic {
+            return capture.write(note, symbols, pressed);
+        }
+        match capture.resolve(|| self.poll.is_none_or(OnePoll::goes_on)) {
+            Ok(position) => {
+                let (time, wakes) = self.unsampled;
+                self.history.push(Sample {
+                    time,
+                    wakes,
+                    position: Arc::new(position),
+                    children: self.children.take(),
+                });
+            }
+            Err(why) => note.no_stack = why,
+        }
+        stack::write_waits(note, &self.history, symbols, pressed);
+        if let Some(census) = &self.census {
+            let own = RequestHandle::of(self.claim.0).id();
+            let ended = group.now().saturating_sub(note.at.elapsed().map_or(0, clock::nanos));
+            stack::write_others(note, census.sighted(ended, Some(own)), census.threads(), symbols, pressed);
+        }
+    }
+
+    /// A task's note is a job's, under the server span of the request that spawned it.
+    fn request(&self) -> Option<RequestInfo> {
+        let (own, origin, root) = self
+            .claim
+            .0
+            .with(|entry| (entry.request(), entry.family().origin().cloned(), entry.family().request()));
+        if own.is_some() {
+            return own;
+        }
+        let origin =
+            origin.map(|origin| (*origin).clone()).or_else(|| root?.with(|entry| entry.request())?);
+        let ids = origin.as_ref().and_then(|origin| origin.ids);
+        Some(RequestInfo {
+            method: origin.as_ref().map_or("GET", |origin| origin.method),
+            route: Some(
+                origin
+                    .as_ref()
+                    .map_or_else(|| "task".to_owned(), |origin| format!("task of {}", origin.name())),
+            ),
+            path: String::new(),
+            id: origin.and_then(|origin| origin.id),
+            grpc: false,
+            job: true,
+            ids: ids.map(|ids| TraceIds { trace: ids.trace, span: 0, parent: ids.span }),
+        })
+    }
+
+    /// For `Action::ReportQuietly`.
+    pub(super) fn submit_quietly(mut self) {
+        let follows = self.follows;
+        let deliver = move || {
+            self.note.request = self.request();
+            if let Some(trace) = &self.trace {
+                trace.note(&mut self.note, false);
+            }
+            self.group.announce_note(&Arc::new(self.note));
+            drop(self.claim);
+        };
+        if follows { reporter::run(|_| deliver()) } else { deliver() }
+    }
+}
+
+impl RequestGroup {
+    /// Whether a note must go now, symbols or not. The flush waits half its time for notes, and they
+    /// need the rest of that half to be written.
+    pub(super) fn is_pressed(&self) -> bool {
+        let flush_started = self.lifecycle().state().flush_started();
+        flush_started.is_some_and(|since| since.elapsed() >= self.settings().flush_timeout / 3)
+    }
+
+    /// Hands a finished note to the log, `/status` and the observers. One that is `exempt` passes the cap.
+    pub(super) fn publish(&self, note: Note, server_fault: bool, exempt: bool) {
+        let note = Arc::new(note);
+        if log_note(&note, (!exempt).then_some(self.caps()), server_fault) {
+            self.remember(note.clone());
+        }
+        self.announce_note(&note);
+    }
+
+    fn announce_note(&self, note: &Arc<Note>) {
+        if self.is_observed()
+            && let Some(event) = RequestEvent::of_note(note)
+        {
+            self.announce(event);
+        }
+    }
+}
+
+/// Logs the note unless `caps` forbid it, and says whether it did.
+pub(crate) fn log_note(note: &Note, caps: Option<&Caps>, server_fault: bool) -> bool {
+    let allowed = caps.is_none_or(|caps| caps.allows_record(server_fault));
+    if allowed {
+        note.log();
+    }
+    allowed
 }

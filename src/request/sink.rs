@@ -41,11 +41,9 @@ pub(crate) trait Trace: Send + Sync {
     fn exit(&self);
     fn set_route(&self, route: &str);
     /// For an id that middleware inside the layer has generated.
-    #[allow(dead_code)]
     fn set_request_id(&self, id: &str);
     /// For a request that has become old: puts its open spans in the recorder, sampled or not. Any
     /// thread may call it, any number of times. Runs no code of the application's.
-    #[allow(dead_code)]
     fn checkpoint(&self);
     fn finish(&self, outcome: Outcome);
     /// Keeps the spans that are open now for the note. Runs no code of the application's.

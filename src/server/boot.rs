@@ -72,6 +72,7 @@ impl Server {
     {
         let lifecycle = worker.lifecycle();
         worker.group().adopt_runtime();
+        worker.group().blocking().enable();
         // A supervisor keeps this time itself, also for a boot that blocks.
         let too_long = async {
             match self.settings.boot_timeout.filter(|_| !worker.group().is_supervised()) {

@@ -94,6 +94,15 @@ impl Server {
         self
     }
 
+    /// See [`TimeoutLayer::timeout_response_for`](crate::TimeoutLayer::timeout_response_for).
+    pub fn timeout_response_for<B: Into<Bytes>>(
+        mut self,
+        rule: impl Fn(&Parts) -> Response<B> + Send + Sync + 'static,
+    ) -> Self {
+        self.rules.set_response_rule(rule);
+        self
+    }
+
     /// Passes each accepted connection through `wrap`, typically a TLS handshake. It runs in the
     /// connection's own task, within `header_timeout`. Spans then have `url.scheme = https`.
     pub fn wrap_connections<F, S>(mut self, wrap: impl Fn(Connection) -> F + Send + Sync + 'static) -> Self

@@ -6,12 +6,16 @@ use super::Server;
 use crate::{
     App, BoxError, Error, Reason, Signal, Worker,
     lifecycle::Event,
+    request::blocking::MOST_HANDED_OVER,
     supervisor,
     supervisor::link::Link,
     sys,
     util::{log, socket::Bound},
     worker::{signals, termination},
 };
+
+/// tokio's default for `max_blocking_threads`.
+const BLOCKING_POOL: usize = 512;
 
 impl Server {
     /// Adds an exit hook of the supervisor's. It runs once, after the last worker is gone, and is told
@@ -143,9 +147,11 @@ impl Server {
     {
         let cores = thread::available_parallelism().map_or(1, NonZero::get);
         let threads = self.settings.threads.unwrap_or((cores / self.settings.workers.max(1)).max(2));
-        let runtime =
-            tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build();
-        let runtime = runtime.map_err(Error::io("start the runtime"))?;
+        let mut runtime = tokio::runtime::Builder::new_multi_thread();
+        // One more for the reserve, and room for blocked handlers beside tokio's usual blocking pool.
+        runtime.worker_threads(threads + 1).max_blocking_threads(BLOCKING_POOL + MOST_HANDED_OVER);
+        let runtime = runtime.enable_all().build().map_err(Error::io("start the runtime"))?;
+        worker.group().blocking().keep_reserve(runtime.handle());
         let result = runtime.block_on(self.live(worker, listener, boot));
         // Dropping it would wait for blocked threads.
         runtime.shutdown_background();

@@ -2,7 +2,6 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod cgroup;
-pub(crate) mod held;
 pub(crate) mod images;
 #[cfg(feature = "otel")]
 pub(crate) mod layer;
@@ -10,6 +9,7 @@ pub(crate) mod memory;
 pub(crate) mod probe;
 pub(crate) mod process;
 pub(crate) mod snapshot;
+pub(crate) mod threads;
 pub(crate) mod unwind;
 
 use std::{io, path::PathBuf};

@@ -12,11 +12,23 @@ struct Probe<'a> {
 
 /// Runs `poll` with a waker that acts as `real` and calls `on_clone` inside every `clone`.
 pub(crate) fn with_waker<T>(real: &Waker, on_clone: &(dyn Fn() + Sync), poll: impl FnOnce(&Waker) -> T) -> T {
-    let probe = Probe { real, on_clone };
+    let probe = Probe { real: self::real(real), on_clone };
     // SAFETY: the waker is only lent out, and its clones are clones of `real`, so nothing refers to
     // `probe` after this call. Both of its fields are `Sync`, as a waker's data must be.
     let waker = unsafe { Waker::new((&raw const probe).cast(), &VTABLE) };
     poll(&waker)
+}
+
+#[inline]
+pub(crate) fn is_probe(waker: &Waker) -> bool {
+    std::ptr::eq(waker.vtable(), &VTABLE)
+}
+
+/// The waker that a probe stands for, or any other waker itself.
+#[inline]
+pub(crate) fn real(waker: &Waker) -> &Waker {
+    // SAFETY: `VTABLE` is only ever paired with a `Probe` that outlives the waker.
+    if is_probe(waker) { unsafe { &*waker.data().cast::<Probe<'_>>() }.real } else { waker }
 }
 
 static VTABLE: RawWakerVTable = RawWakerVTable::new(clone, wake, wake, |_| {});

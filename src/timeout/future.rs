@@ -1,53 +1,36 @@
 use std::{
-    any::Any,
     fmt,
     pin::Pin,
-    sync::Arc,
-    task::{Context, Poll, Waker},
-    thread,
-    time::Duration,
+    task::{Context, Poll, ready},
 };
 
 use http::Response;
 use pin_project::{pin_project, pinned_drop};
 
-use crate::{
-    note::{
-        Cause,
-        stack::{CAPPED, Capture},
-    },
-    request::{
-        Flight, Landing, RequestHandle,
-        entry::{Entry, PollAction},
-        events::RequestState,
-        panic, reply, reporter,
-        sink::{Outcome, Trace},
-    },
-};
-
-/// A client that leaves a request older than this has probably given up on a hang.
-const WORTH_A_NOTE: Duration = Duration::from_secs(1);
+use super::response_body;
+use crate::request::{InFlight, RequestHandle, entry::Overrides, reply, sink::Outcome};
 
 /// The future of a [`Timeout`](super::Timeout) service.
 #[pin_project(PinnedDrop)]
 #[must_use = "futures do nothing unless polled"]
 pub struct ResponseFuture<F: Future> {
-    /// `None` if the request was failed before the service gave a future.
+    /// `None` once the request has failed, which may be before the service gave a future.
     #[pin]
     inner: Option<F>,
     /// `None` once the request is answered, and when an outer layer has it.
-    flight: Option<Flight>,
-    trace: Option<Arc<dyn Trace>>,
+    in_flight: Option<InFlight>,
+    /// Until the first poll: whether the budget is the layer's own, and not the worker's.
+    own_budget: Option<bool>,
 }
 
 impl<F: Future> ResponseFuture<F> {
     #[inline]
-    pub(super) fn new(inner: Option<F>, flight: Flight, trace: Option<Arc<dyn Trace>>) -> Self {
-        Self { inner, flight: Some(flight), trace }
+    pub(super) fn new(inner: Option<F>, in_flight: InFlight, own_budget: bool) -> Self {
+        Self { inner, in_flight: Some(in_flight), own_budget: Some(own_budget) }
     }
 
     pub(super) fn joined(inner: F) -> Self {
-        Self { inner: Some(inner), flight: None, trace: None }
+        Self { inner: Some(inner), in_flight: None, own_budget: None }
     }
 }
 
@@ -66,119 +49,45 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let mut this = self.project();
-        if let Some(outer) = RequestHandle::current().filter(|_| this.flight.is_some()) {
-            join_late(outer, this.flight, this.trace);
+        if let Some(own_budget) = this.own_budget.take()
+            && let Some(outer) = RequestHandle::current()
+        {
+            join_late(outer, this.in_flight, own_budget);
         }
-        let trace = this.trace.as_deref();
-        let Some(flight) = this.flight.as_ref() else { return poll_inner(this.inner, cx) };
-        // The response is written here once and left alone, because moving it costs as much as the rest.
-        let mut polled = Poll::Pending;
-        loop {
-            let ran = match flight.errand() {
-                None => flight.run(trace, || polled = poll_inner(this.inner.as_mut(), cx)),
-                Some(PollAction::Poll { cause, stack }) => {
-                    poll_for_note(flight, trace, this.inner.as_mut(), cx, cause, stack).map(|it| polled = it)
-                }
-                Some(PollAction::Reply) => break,
-            };
-            if let Err(payload) = ran {
-                report_panic(flight, payload);
-            } else if polled.is_ready() {
-                break;
-            } else if flight.park(cx.waker()) {
-                return Poll::Pending;
-            }
-        }
-        if let Some(flight) = this.flight.take().and_then(Flight::land) {
-            conclude(flight, this.trace, &mut polled);
-        }
-        polled
-    }
-}
+        let Some(in_flight) = this.in_flight.as_mut() else { return poll_inner(this.inner, cx) };
+        let polled = ready!(in_flight.poll(cx, |cx| {
+            let mut result = ready!(poll_inner(this.inner.as_mut(), cx));
+            let streams =
+                result.as_mut().is_ok_and(|response| response_body::streams(response.body_mut(), cx));
+            Poll::Ready((result, streams))
+        }));
 
-/// For a request whose end must be recorded, or which was failed before the service had answered.
-#[inline(never)]
-fn conclude<B: Default + 'static, E>(
-    flight: Flight,
-    trace: &mut Option<Arc<dyn Trace>>,
-    polled: &mut Poll<Result<Response<B>, E>>,
-) {
-    if let (Some(landing), Poll::Ready(answer)) = (flight.landing(), &*polled) {
-        return finish(flight, landing, trace.take(), outcome(answer));
+        let in_flight = this.in_flight.take().expect("it was just polled");
+        let failed = match polled {
+            Ok((Ok(mut response), true)) => match response_body::watch(&mut response, in_flight) {
+                Ok(()) => return Poll::Ready(Ok(response)),
+                Err(failed) => failed,
+            },
+            Ok((result, _)) => match in_flight.complete(|| outcome(&result)) {
+                Ok(()) => return Poll::Ready(result),
+                Err(failed) => failed,
+            },
+            Err(_) => in_flight,
+        };
+        // As the request's code, so that the watchdog answers for a destructor that blocks.
+        let _ = failed.run(|| this.inner.set(None));
+        Poll::Ready(Ok(failed.reply().map(reply::body)))
     }
-    let reply = flight.reply().expect("a request that did not land has a verdict");
-    *polled = Poll::Ready(Ok(reply.map(reply::body)));
 }
 
 #[pinned_drop]
 impl<F: Future> PinnedDrop for ResponseFuture<F> {
     #[inline]
     fn drop(self: Pin<&mut Self>) {
-        let this = self.project();
-        if let Some(flight) = this.flight {
-            client_left(flight, this.trace.as_deref(), this.inner);
-        }
-    }
-}
-
-/// Polls once, noting where the service waits, and opens a case for `cause` if it is not ready.
-#[cold]
-fn poll_for_note<F: Future>(
-    flight: &Flight,
-    trace: Option<&dyn Trace>,
-    inner: Pin<&mut Option<F>>,
-    cx: &mut Context<'_>,
-    cause: Cause,
-    stack: bool,
-) -> thread::Result<Poll<F::Output>> {
-    let (polled, capture) = flight.run(trace, || match stack {
-        true => Capture::awaiting(cx.waker(), |cx| poll_inner(inner, cx)),
-        false => (poll_inner(inner, cx), Capture::Missing(CAPPED)),
-    })?;
-    if !(polled.is_ready() || (cause == Cause::Timeout && flight.resume_if_extended())) {
-        report(flight, cause, capture);
-    }
-    Ok(polled)
-}
-
-fn report(flight: &Flight, cause: Cause, capture: Capture) {
-    if let Some(mut case) = flight.open_case(cause) {
-        case.capture = capture;
-        reporter::submit(case);
-    }
-}
-
-#[cold]
-pub(super) fn report_panic(flight: &Flight, payload: Box<dyn Any + Send>) {
-    let (message, capture) = panic::caught(&*payload);
-    if let Some(mut case) = flight.open_case(Cause::Panic) {
-        (case.note.panic, case.capture) = (Some(message), capture);
-        reporter::submit(case);
-    }
-}
-
-/// The future is dropped before it has answered.
-#[cold]
-fn client_left<F: Future>(flight: &Flight, trace: Option<&dyn Trace>, inner: Pin<&mut Option<F>>) {
-    let open = flight.ticket().with(|entry| {
-        let news = !entry.is_exempt() && entry.elapsed() >= WORTH_A_NOTE;
-        entry.is_open().then(|| news.then(|| entry.may_take_stack(Cause::Cancelled)))
-    });
-    match open.flatten() {
-        None => {}
-        Some(None) => flight.open_case(Cause::Cancelled).into_iter().for_each(reporter::submit_quietly),
-        Some(Some(stack)) => {
-            // A future may need its runtime, and a second panic while unwinding would abort.
-            let may_poll = stack && !thread::panicking() && tokio::runtime::Handle::try_current().is_ok();
-            let last_poll = || Capture::awaiting(Waker::noop(), |cx| poll_inner(inner, cx).is_ready());
-            let capture = match may_poll.then(|| flight.run(trace, last_poll)) {
-                Some(Ok((false, capture))) => capture,
-                Some(Ok((true, _))) => Capture::Missing("the handler finished as its client left"),
-                Some(Err(payload)) => return report_panic(flight, payload),
-                None if stack => Capture::Missing("the request was dropped where it cannot be polled"),
-                None => Capture::Missing(CAPPED),
-            };
-            report(flight, Cause::Cancelled, capture);
+        let mut this = self.project();
+        if let Some(in_flight) = this.in_flight {
+            in_flight.cancel(|cx| poll_inner(this.inner.as_mut(), cx).map(drop));
+            let _ = in_flight.run(|| this.inner.set(None));
         }
     }
 }
@@ -186,46 +95,40 @@ fn client_left<F: Future>(flight: &Flight, trace: Option<&dyn Trace>, inner: Pin
 /// This layer was called on another task than the outer one, as behind a `Buffer`, and so learns
 /// only now that the request has a deadline already.
 #[cold]
-fn join_late(outer: RequestHandle, flight: &mut Option<Flight>, trace: &mut Option<Arc<dyn Trace>>) {
-    let terms = |entry: &mut Entry| {
-        let granted = entry.own_budget.then_some(entry.budget.granted);
-        entry.is_open().then(|| (granted, entry.response.clone(), entry.worker().clone()))
-    };
-    if let Some((granted, response, worker)) =
-        flight.as_ref().and_then(|flight| flight.ticket().with(terms)?)
+fn join_late(outer: RequestHandle, in_flight: &mut Option<InFlight>, own_budget: bool) {
+    let seen = in_flight.as_ref().and_then(|own| {
+        own.handle().with(|entry| {
+            let overrides = Overrides {
+                granted: own_budget.then(|| entry.state().budget().granted()),
+                stall_timeout: Some(entry.state().stall_timeout())
+                    .filter(|it| *it != entry.group().live().stall_timeout.get()),
+                timeout_response: entry.timeout_response().cloned(),
+                group: (!own_budget).then(|| entry.group().clone()),
+            };
+            Some((overrides, entry.identity(), entry.request().filter(|_| entry.state().is_open())?))
+        })?
+    });
+    if let Some((overrides, identity, request)) = seen
+        && outer.is_same_request(identity, &request.path)
+        && let Some(own) = in_flight.take()
     {
-        outer.change(|entry| entry.adopt(granted, response.as_ref(), granted.is_none().then_some(&worker)));
-        trace.take().into_iter().for_each(|trace| trace.discard());
-        *flight = None;
+        outer.join(
+            overrides,
+            request.route.as_deref().unwrap_or_default(),
+            request.id.unwrap_or_default().as_bytes(),
+        );
+        own.discard();
     }
 }
 
 fn outcome<B, E>(result: &Result<Response<B>, E>) -> Outcome {
     let response = result.as_ref().ok();
-    let grpc_status = response.and_then(|response| {
-        let (_, status) = response.headers().iter().find(|(name, _)| name.as_str() == "grpc-status")?;
-        status.to_str().ok()?.parse().ok()
-    });
     Outcome {
         status: response.map(Response::status),
-        grpc_status,
+        grpc_status: response.and_then(|response| reply::grpc_status(response.headers())),
         failed: result.is_err(),
         ..Outcome::default()
     }
-}
-
-/// The span ends before the slot is freed, so a kill in between finds one or the other.
-fn finish(flight: Flight, landing: Landing, trace: Option<Arc<dyn Trace>>, mut outcome: Outcome) {
-    let Landing { elapsed, reported, observed } = landing;
-    outcome.elapsed = elapsed;
-    let finish = move || {
-        trace.iter().for_each(|trace| trace.finish(outcome));
-        if observed {
-            flight.announce(RequestState::Completed, elapsed);
-        }
-        drop(flight);
-    };
-    if reported { reporter::run(|_| finish()) } else { finish() }
 }
 
 impl<F: Future> fmt::Debug for ResponseFuture<F> {

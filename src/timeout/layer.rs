@@ -1,4 +1,4 @@
-use std::{fmt, marker::PhantomData, mem::swap, sync::Arc, time::Duration};
+use std::{borrow::Cow, fmt, marker::PhantomData, mem::swap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Request, Response, request::Parts};
@@ -36,11 +36,11 @@ impl Limit {
     }
 }
 
-type Rule = Arc<dyn Fn(&Parts) -> Limit + Send + Sync>;
+type Rule<T> = Arc<dyn Fn(&Parts) -> T + Send + Sync>;
 
 /// Lends the request's head to `rule`. A `Request` gives its parts away, but does not lend them.
 #[inline(never)]
-fn apply<B>(rule: &Rule, request: &mut Request<B>) -> Option<Nanos> {
+fn apply<B, T>(rule: &Rule<T>, request: &mut Request<B>) -> T {
     let (mut parts, ()) = Request::new(()).into_parts();
     let mut trade = |parts: &mut Parts| {
         swap(request.method_mut(), &mut parts.method);
@@ -50,32 +50,54 @@ fn apply<B>(rule: &Rule, request: &mut Request<B>) -> Option<Nanos> {
         swap(request.extensions_mut(), &mut parts.extensions);
     };
     trade(&mut parts);
-    let limit = rule(&parts);
+    let result = rule(&parts);
     trade(&mut parts);
-    limit.nanos()
+    result
 }
 
-/// What a layer adds to its worker's settings.
+/// What a layer adds to its worker's settings. `None` leaves a time to those.
 #[derive(Clone, Default)]
 pub(crate) struct Rules {
-    /// `None` leaves it to the worker's `service_timeout`.
-    pub(super) limit: Option<Nanos>,
-    pub(super) rule: Option<Rule>,
-    pub(super) response: Option<Arc<Response<Bytes>>>,
+    limit: Option<Nanos>,
+    limit_rule: Option<Rule<Limit>>,
+    stall_timeout: Option<Nanos>,
+    response: Option<Arc<Response<Bytes>>>,
+    response_rule: Option<Rule<Response<Bytes>>>,
 }
 
 impl Rules {
     #[inline]
     pub(super) fn limit_of<B>(&self, request: &mut Request<B>) -> Option<Nanos> {
-        self.rule.as_ref().and_then(|rule| apply(rule, request)).or(self.limit)
+        self.limit_rule.as_ref().and_then(|rule| apply(rule, request).nanos()).or(self.limit)
+    }
+
+    #[inline]
+    pub(super) fn response_for<B>(&self, request: &mut Request<B>) -> Option<Cow<'_, Arc<Response<Bytes>>>> {
+        match &self.response_rule {
+            Some(rule) => Some(Cow::Owned(Arc::new(apply(rule, request)))),
+            None => self.response.as_ref().map(Cow::Borrowed),
+        }
+    }
+
+    #[inline]
+    pub(super) fn stall_timeout(&self) -> Option<Nanos> {
+        self.stall_timeout
     }
 
     pub(crate) fn set_rule(&mut self, rule: impl Fn(&Parts) -> Limit + Send + Sync + 'static) {
-        self.rule = Some(Arc::new(rule));
+        self.limit_rule = Some(Arc::new(rule));
     }
 
     pub(crate) fn set_response(&mut self, response: Response<impl Into<Bytes>>) {
         self.response = Some(Arc::new(response.map(Into::into)));
+        self.response_rule = None;
+    }
+
+    pub(crate) fn set_response_rule<B: Into<Bytes>>(
+        &mut self,
+        rule: impl Fn(&Parts) -> Response<B> + Send + Sync + 'static,
+    ) {
+        self.response_rule = Some(Arc::new(move |head| rule(head).map(Into::into)));
     }
 }
 
@@ -94,6 +116,8 @@ impl fmt::Debug for Rules {
 #[repr(align(64))]
 pub(super) struct Shared {
     pub(super) worker: Worker,
+    /// The worker is the application's, and takes the count from a layer further out that has none.
+    pub(super) has_worker: bool,
     pub(super) rules: Rules,
 }
 
@@ -134,17 +158,27 @@ impl TimeoutLayer {
         Self::with_limit(Limit::Exempt)
     }
 
+    /// A layer that leaves the budget as it is, for routes that only set something else, such as
+    /// [`stall_timeout`](Self::stall_timeout).
+    pub fn inherit() -> Self {
+        Self::with_limit(Limit::Default)
+    }
+
     /// A layer that follows the worker's settings, and counts toward its `term_on_timeout`.
     pub fn for_worker(worker: &Worker) -> Self {
         Self::with_rules(worker.clone(), Rules::default())
     }
 
     fn with_limit(limit: Limit) -> Self {
-        Self::with_rules(Worker::for_lone_layer(), Rules { limit: limit.nanos(), ..Rules::default() })
+        let rules = Rules { limit: limit.nanos(), ..Rules::default() };
+        Self {
+            shared: Arc::new(Shared { worker: Worker::for_lone_layer(), has_worker: false, rules }),
+            mode: PhantomData,
+        }
     }
 
     pub(crate) fn with_rules(worker: Worker, rules: Rules) -> Self {
-        Self { shared: Arc::new(Shared { worker, rules }), mode: PhantomData }
+        Self { shared: Arc::new(Shared { worker, has_worker: true, rules }), mode: PhantomData }
     }
 
     /// Passes request bodies on as they are, for a service that is fixed to hyper's `Incoming` or to
@@ -170,6 +204,24 @@ impl<M> TimeoutLayer<M> {
     /// blocked. That answer passes through no outer middleware, so put CORS headers here.
     pub fn timeout_response(mut self, response: Response<impl Into<Bytes>>) -> Self {
         Arc::make_mut(&mut self.shared).rules.set_response(response);
+        self
+    }
+
+    /// Like [`timeout_response`](Self::timeout_response), for a response that depends on the request's head,
+    /// as one that echoes its `Origin` does. `rule` runs at the start of every request.
+    pub fn timeout_response_for<B: Into<Bytes>>(
+        mut self,
+        rule: impl Fn(&Parts) -> Response<B> + Send + Sync + 'static,
+    ) -> Self {
+        Arc::make_mut(&mut self.shared).rules.set_response_rule(rule);
+        self
+    }
+
+    /// Cuts a response body that has produced nothing for this long, in place of the worker's
+    /// `stall_timeout`. `None` and zero switch that off.
+    pub fn stall_timeout(mut self, limit: impl Into<Option<Duration>>) -> Self {
+        let limit = clock::limit(limit.into().filter(|limit| !limit.is_zero()));
+        Arc::make_mut(&mut self.shared).rules.stall_timeout = Some(limit);
         self
     }
 }

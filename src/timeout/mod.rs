@@ -1,15 +1,20 @@
-//! The tower layer.
+//! The tower layer, and what a handler calls.
 
-mod body;
 mod deadline;
+mod follow;
 mod future;
 mod layer;
+mod request_body;
+mod response_body;
 mod service;
 
-pub use body::{KeepBody, MeterBody, Metered, RequestBody};
-pub use deadline::Deadline;
-pub use future::ResponseFuture;
 #[cfg(feature = "serve")]
-pub(crate) use layer::Rules;
-pub use layer::{Limit, TimeoutLayer};
-pub use service::Timeout;
+pub(crate) use self::layer::Rules;
+pub use self::{
+    deadline::Deadline,
+    follow::{Follow, follow, spawn, spawn_blocking},
+    future::ResponseFuture,
+    layer::{Limit, TimeoutLayer},
+    request_body::{BodyMode, KeepBody, MeterBody, Metered, RequestBody},
+    service::Timeout,
+};

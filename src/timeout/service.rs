@@ -1,4 +1,5 @@
 use std::{
+    borrow::Cow,
     marker::PhantomData,
     sync::Arc,
     task::{Context, Poll},
@@ -8,24 +9,17 @@ use std::{
 use http::{Request, Response};
 use tower_service::Service;
 
-use super::{
-    MeterBody, ResponseFuture,
-    body::{Meter, Mode},
-    future,
-    layer::Shared,
-};
+use super::{BodyMode, MeterBody, ResponseFuture, layer::Shared, request_body::Meter};
 use crate::{
     note::Cause,
     request::{
-        Answerer, Flight, RequestHandle, Start,
+        InFlight, RequestHandle, Responder,
         budget::Budget,
+        entry::{Overrides, Start},
         events::RequestState,
-        head,
         head::{Head, Known},
-        reporter,
-        sink::Trace,
+        state::{Kind, Terms},
     },
-    sys::held::Held,
     util::clock::{NEVER, Nanos},
 };
 
@@ -47,7 +41,7 @@ impl<S, M> Timeout<S, M> {
 
 impl<S, M, B, ResBody> Service<Request<B>> for Timeout<S, M>
 where
-    M: Mode<B>,
+    M: BodyMode<B>,
     S: Service<Request<M::Body>, Response = Response<ResBody>>,
     ResBody: Default + 'static,
 {
@@ -69,7 +63,7 @@ where
 #[cfg(feature = "hyper")]
 impl<S, M, B, ResBody> hyper::service::Service<Request<B>> for Timeout<S, M>
 where
-    M: Mode<B>,
+    M: BodyMode<B>,
     S: hyper::service::Service<Request<M::Body>, Response = Response<ResBody>>,
     ResBody: Default + 'static,
 {
@@ -86,105 +80,89 @@ where
 #[cfg(any(feature = "serve", all(test, lastwords_loom)))]
 impl<M> super::TimeoutLayer<M> {
     /// Applies the layer to one request of our own server's.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn serve<B, F: Future>(
         &self,
         request: Request<B>,
-        answerer: Arc<dyn Answerer>,
+        responder: Arc<dyn Responder>,
         call: impl FnOnce(Request<M::Body>) -> F,
     ) -> ResponseFuture<F>
     where
-        M: Mode<B>,
+        M: BodyMode<B>,
     {
-        self.shared.call::<M, _, _>(request, Some(answerer), call)
+        self.shared.call::<M, _, _>(request, Some(responder), call)
     }
 }
 
 impl Shared {
-    #[inline(always)]
-    fn call<M: Mode<B>, B, F: Future>(
+    #[inline]
+    fn call<M: BodyMode<B>, B, F: Future>(
         &self,
-        request: Request<B>,
-        answerer: Option<Arc<dyn Answerer>>,
+        mut request: Request<B>,
+        responder: Option<Arc<dyn Responder>>,
         call: impl FnOnce(Request<M::Body>) -> F,
     ) -> ResponseFuture<F> {
-        let mut held = Held::new(request);
-        let request = held.get();
-        let limit = self.rules.limit_of(request);
-        if let Some(outer) = RequestHandle::current() {
-            self.join(outer, limit, head::route(request));
-            return ResponseFuture::joined(call(M::wrap(held.take(), Meter::of(None))));
-        }
+        let limit = self.rules.limit_of(&mut request);
+        let timeout_response = self.rules.response_for(&mut request);
         let has_body = M::is_pending(request.body());
-        // Our own server calls an axum route, which runs nothing yet and so needs no span entered.
-        let enters = answerer.is_none();
-        let (flight, trace, admitted) =
-            self.start(Head::of(request, &mut Known::default()), limit, has_body, M::METERS, answerer);
-        if !admitted {
-            return ResponseFuture::new(None, flight, trace);
-        }
-        let ticket = has_body.then(|| flight.ticket());
-        if let Some(ticket) = ticket {
-            M::meter(request.body_mut(), Meter::of(Some(ticket)));
-        }
-        let scope = trace.as_deref().filter(|_| enters);
-        let called = flight.run(scope, || call(M::wrap(held.take(), Meter::of(ticket))));
-        let inner = called.map_err(|payload| future::report_panic(&flight, payload)).ok();
-        ResponseFuture::new(inner, flight, trace)
-    }
+        let mut known = Known::default();
+        let head = &Head::of(&request, &mut known);
+        let group = self.worker.group();
 
-    /// Puts the request in flight, and says whether it is admitted or has expired.
-    #[inline(always)]
-    fn start(
-        &self,
-        head: Head<'_>,
-        limit: Option<Nanos>,
-        has_body: bool,
-        metered: bool,
-        answerer: Option<Arc<dyn Answerer>>,
-    ) -> (Flight, Option<Arc<dyn Trace>>, bool) {
-        let worker = self.worker.group();
-        let started = worker.now();
-        let wait = (worker.live().wait_timeout.get() != NEVER).then(|| head.queued()).flatten();
-        let left = wait.map_or(Some(NEVER), |wait| worker.live().after_waiting(wait, has_body));
-        let granted = limit.unwrap_or_else(|| worker.live().service_timeout.get());
-        let mut budget =
-            Budget::new(started, granted, left.unwrap_or(0).min(head.grpc_timeout().unwrap_or(NEVER)));
-        if has_body && !metered {
-            budget.suspect_upload();
+        let outer =
+            RequestHandle::current().filter(|outer| outer.is_same_request(head.identity(), head.uri.path()));
+        if let Some(outer) = outer {
+            let overrides = Overrides {
+                granted: limit,
+                stall_timeout: self.rules.stall_timeout(),
+                timeout_response: timeout_response.map(Cow::into_owned),
+                group: self.has_worker.then(|| group.clone()),
+            };
+            outer.join(overrides, head.route, head.request_id());
+            return ResponseFuture::joined(call(M::wrap(request, Meter::of(None))));
         }
-        // The sink gets a copy, which lets `head` stay in registers when there is no sink.
-        let trace = worker.sink().map(|sink| sink.start(&{ head }, answerer.as_ref().map(|it| it.peer())));
-        worker.adopt_runtime();
-        worker.count_request();
-        let start = Start {
-            worker,
-            budget,
-            own_budget: limit.is_some(),
-            wait,
-            head: &head,
-            response: self.rules.response.as_ref(),
-        };
-        let flight = Flight::start(start, answerer, trace.as_ref());
+
+        let wait = if group.live().wait_timeout.get() == NEVER { None } else { head.queued() };
+        let left = wait.map_or(Some(NEVER), |wait| group.live().after_waiting(wait, has_body));
+        let mut terms = self.terms(head, limit, left.unwrap_or(0));
+        if has_body && !M::METERS {
+            terms.budget.suspect_upload();
+        }
+        let timeout_response = timeout_response.as_deref();
+        let own_server = responder.is_some();
+        let in_flight = InFlight::start(Start { group, terms, head, wait, timeout_response, responder });
+        group.count_request();
         if left.is_none() {
-            flight.open_case(Cause::Expired).into_iter().for_each(reporter::submit);
-        } else if worker.is_observed() {
-            flight.announce(RequestState::Started, Duration::ZERO);
+            in_flight.fail(Cause::Expired, None);
+            return ResponseFuture::new(None, in_flight, limit.is_some());
         }
-        (flight, trace, left.is_some())
+        if group.is_observed() {
+            in_flight.announce(RequestState::Started, Duration::ZERO);
+        }
+        let metered = has_body.then(|| in_flight.handle());
+        if metered.is_some() {
+            M::meter(request.body_mut(), Meter::of(metered));
+        }
+        let call = || call(M::wrap(request, Meter::of(metered)));
+        // Our own server calls an axum route, which runs nothing before its first poll.
+        let inner = if own_server { Some(in_flight.run_own(call)) } else { in_flight.run(call).ok() };
+        ResponseFuture::new(inner, in_flight, limit.is_some())
     }
 
-    /// Applies this layer to the request that an outer one is running.
-    fn join(&self, outer: RequestHandle, limit: Option<Nanos>, route: &str) {
-        // Around a layer that has a worker, one made by `TimeoutLayer::new` must not take the count.
-        let worker = self.rules.limit.is_none().then_some(self.worker.group());
-        let joined = outer.change(|entry| {
-            let replaced = entry.adopt(limit, self.rules.response.as_ref(), worker);
-            let routed = !route.is_empty() && entry.is_open() && entry.card.add_route(route);
-            (replaced, entry.trace.as_ref().filter(|_| routed).cloned())
-        });
-        if let Some((_, Some(trace))) = joined {
-            trace.set_route(route);
+    /// `left` is what its time in a queue leaves the request.
+    #[inline]
+    fn terms(&self, head: &Head<'_>, limit: Option<Nanos>, left: Nanos) -> Terms {
+        let (group, live) = (self.worker.group(), self.worker.group().live());
+        let service_timeout = live.service_timeout.get();
+        let ceiling = left.min(head.grpc_timeout().unwrap_or(NEVER));
+        Terms {
+            kind: Kind::Request,
+            protocol: head.known.protocol,
+            budget: Budget::new(group.now(), limit.unwrap_or(service_timeout), ceiling),
+            exempt: limit == Some(NEVER),
+            service_timeout,
+            slow_after: live.slow_after.get(),
+            stall_timeout: self.rules.stall_timeout().unwrap_or(live.stall_timeout.get()),
         }
     }
 }

@@ -81,3 +81,19 @@ pub(crate) fn spawn(job: &str, work: impl FnOnce() + Send + 'static) -> thread::
         .thread()
         .clone()
 }
+
+/// A thread that runs closures in the order in which they are given.
+#[derive(Debug)]
+pub(crate) struct JobThread(sync::mpsc::Sender<Box<dyn FnOnce() + Send>>);
+
+impl JobThread {
+    pub(crate) fn start(job: &str) -> Self {
+        let (sender, jobs) = sync::mpsc::channel::<Box<dyn FnOnce() + Send>>();
+        spawn(job, move || jobs.into_iter().for_each(|job| job()));
+        Self(sender)
+    }
+
+    pub(crate) fn run(&self, job: impl FnOnce() + Send + 'static) {
+        let _ = self.0.send(Box::new(job));
+    }
+}

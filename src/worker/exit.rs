@@ -15,13 +15,16 @@ use crate::{
         Event, Holder,
         phase::{Phase, Reason},
     },
-    request::{entry::Stage, group::RequestGroup, sink, table},
+    request::{entry::Entry, group::RequestGroup, sink},
     util::log,
 };
 
 /// How often the table is looked at while it is all that is waited for. Requests do not announce
 /// their end, which would cost each of them a lock that all threads share.
 const POLL_INTERVAL: Duration = Duration::from_millis(2);
+
+/// The least time that a drain gives to notes that are still being written.
+const NOTES_WAIT: Duration = Duration::from_secs(5);
 
 /// Waits until the worker retires, and takes it through the remaining phases.
 pub(super) fn run(worker: &Shared) {
@@ -81,10 +84,17 @@ fn drain(worker: &Shared) -> bool {
         if idle_at > Instant::now() {
             return Some(idle_at.min(cut_at));
         }
-        clean = table::count(&worker.group, |_, entry| !matches!(entry.stage, Stage::Abandoned(_))) == 0;
-        Some(if clean { since } else { cut_at.min(Instant::now() + POLL_INTERVAL) })
+        clean = worker.group.count(Entry::holds_drain) == 0;
+        // The first note may need seconds for its symbols, which are better spent here than in the flush.
+        let notes_by = since + worker.group.settings().flush_timeout.max(NOTES_WAIT);
+        let done = clean && (worker.group.pending_notes() == 0 || Instant::now() >= notes_by);
+        Some(if done { since } else { cut_at.min(Instant::now() + POLL_INTERVAL) })
     });
     clean
+}
+
+fn is_unanswered(entry: &Entry) -> bool {
+    entry.holds_drain() && entry.state().is_open()
 }
 
 fn poll_until(deadline: Instant, done: impl Fn() -> bool) {
@@ -96,12 +106,12 @@ fn poll_until(deadline: Instant, done: impl Fn() -> bool) {
 /// Gives what still runs its note and its answer.
 fn cut(group: &RequestGroup, name: &str) {
     let lifecycle = group.lifecycle();
-    let open = || table::count(group, |_, entry| entry.is_open());
+    let open = || group.count(is_unanswered);
     let (requests, connections) = (open(), lifecycle.holders(Holder::Connection));
     log::warn(format!(
         "{name} cuts its drain, with {requests} requests unanswered and {connections} connections open"
     ));
-    table::cut(group);
+    group.cut();
     if requests > 0 {
         let sent = || lifecycle.holders(Holder::Connection) == 0 && lifecycle.state().is_drained();
         poll_until(Instant::now() + CLOSING / 2, || open() == 0 && sent());
@@ -113,8 +123,8 @@ fn flush(worker: &Shared, reason: Reason, deadline: Instant) -> String {
     let group = &worker.group;
     // The notes come first, but may not take all the time. A server of the application's may have
     // started requests since the cut.
-    table::cut(group);
-    let unreported = || table::count(group, |_, entry| entry.verdict().is_none() || entry.cases > 0);
+    group.cut();
+    let unreported = || group.count(is_unanswered) + group.pending_notes();
     let now = Instant::now();
     poll_until(now + deadline.saturating_duration_since(now) / 2, || unreported() == 0);
     if let late @ 1.. = unreported() {
@@ -140,7 +150,7 @@ fn end(worker: &Shared) {
     let lifecycle = worker.group.lifecycle();
     let state = lifecycle.state();
     // Dropping a runtime waits for its blocked threads.
-    let blocked = state.is_wedged() || table::count(&worker.group, |slot, _| slot.lane().is_some()) > 0;
+    let blocked = state.stuck_since().is_some() || worker.group.is_running();
     if worker.owns_process() && (blocked || !state.is_drained()) {
         end_process(state.exit_status());
     }

@@ -2,6 +2,7 @@
 
 mod exit;
 pub(crate) mod hooks;
+mod job;
 mod mailbox;
 mod memory;
 pub(crate) mod notice;
@@ -26,6 +27,7 @@ use std::{
     },
 };
 
+pub use job::JobError;
 pub use observe::{Observation, Observer, Phases};
 
 use self::{hooks::Hooks, mailbox::Mailbox};
@@ -36,7 +38,7 @@ use crate::{
         phase::{Phase, Reason},
     },
     note::stack::Symbols,
-    request::{group::RequestGroup, table, watchdog},
+    request::{group::RequestGroup, table, tasks, watchdog},
     util::{error::Error, log, sync},
 };
 
@@ -138,6 +140,7 @@ impl Worker {
     }
 
     fn with_exit_thread(self) -> Self {
+        tasks::set_default_group(self.group());
         let shared = self.0.0.clone();
         #[cfg(unix)]
         shared.recorder.get_or_init(|| own_recorder::OwnRecorder::start(&shared.group));
@@ -191,10 +194,10 @@ impl Worker {
         self.group().timeouts()
     }
 
-    /// How many of its requests have no response yet.
+    /// How many of its requests and jobs have not ended. A request ends with its response body.
     #[must_use]
     pub fn in_flight(&self) -> usize {
-        table::count(self.group(), |_, entry| entry.is_open())
+        self.group().count(|entry| entry.state().is_open() && !entry.state().kind().is_task())
     }
 
     /// Asks this worker to quit gracefully. Under a supervisor it serves until its successor is ready.

@@ -23,7 +23,7 @@ use crate::{
         folder::{self, Entry, Folder},
         recovery::{self, Death, Recovered, Resource},
     },
-    request::{cap::Caps, reporter, sink::Sink},
+    request::{cap::Caps, report, sink::Sink},
     sys::{self, cgroup::Cgroup},
     util::{log, sync, sync::Mutex},
 };
@@ -198,7 +198,7 @@ impl Shared {
         }
         let caps = Caps::default();
         let mut notes = recovered.notes;
-        notes.retain(|note| reporter::log_note(note, Some(&caps), note.blocked));
+        notes.retain(|note| report::log_note(note, Some(&caps), note.blocked));
         caps.log_left_out();
         notes.shrink_to_fit();
         log::flush();

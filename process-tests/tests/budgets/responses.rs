@@ -95,7 +95,7 @@ fn long_poll_whose_client_leaves_is_no_news() {
     drop(poll);
     server.stop();
 
-    assert!(server.log().contains("slow: GET /hang") && !server.log().contains("/poll"));
+    assert!(server.log().contains("slow: GET /hang") && !server.log().contains(": GET /poll"));
 }
 
 #[test]

@@ -83,9 +83,9 @@ fn active_requests_rise_and_fall() {
     let mut clients = [server.connect(), server.connect()];
     clients.iter_mut().for_each(|client| drop(client.send("GET", "/poll", &[]).unwrap()));
 
-    assert_series(&collector, "http.server.active_requests", &[("GET", 2)]);
+    assert_series(&collector, "http.server.active_requests", &[("GET http", 2)]);
     drop(clients);
-    assert_series(&collector, "http.server.active_requests", &[("GET", 0)]);
+    assert_series(&collector, "http.server.active_requests", &[("GET http", 0)]);
 }
 
 #[test]

@@ -69,9 +69,9 @@ async fn blocked_handler_is_answered_over_tls_while_a_thread_is_free() {
 }
 
 #[tokio::test]
-async fn with_no_thread_free_the_tls_connection_is_closed_and_the_worker_replaced() {
+async fn tls_request_that_blocks_the_only_thread_is_answered() {
     let site = Site::start(1);
-    assert_eq!(site.get("/block").await, "");
+    assert!(site.get("/block").await.ends_with("the request timed out\n"));
     site.server.logged("timeout: GET /block");
     assert!(site.get("/").await.ends_with("hello"));
 }

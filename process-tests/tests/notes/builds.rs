@@ -46,7 +46,7 @@ fn build_without_debug_information_names_the_function_and_warns_once() {
     for (span, name) in notes(&server, &collector).iter().zip(["timer", "thread_sleep"]) {
         assert_eq!(span.get("code.function.name"), format!("fixture_notes::hangs::{name}"));
         assert_eq!(span.get("code.line.number"), "");
-        assert_eq!(stack(span).lines().count(), 2);
+        assert_eq!(stack(span).lines().count(), 3);
     }
     assert_eq!(server.log().matches(WARNING).count(), 1);
 }
@@ -58,7 +58,9 @@ fn stripped_build_gives_offsets_that_the_unstripped_one_resolves() {
     let unstripped = addr2line::Loader::new(example("fixture-notes")).unwrap();
 
     for (span, name) in notes(&server, &collector).iter().zip(["timer", "thread_sleep"]) {
-        let offsets = stack(span).lines().filter_map(|line| line.strip_prefix("in app[")?.split_once("]+0x"));
+        let offsets = stack(span)
+            .lines()
+            .filter_map(|line| line.trim_start().strip_prefix("in app[")?.split_once("]+0x"));
         let mut places = offsets.filter_map(|(_build_id, offset)| {
             let place = unstripped.find_location(u64::from_str_radix(offset, 16).unwrap()).unwrap()?;
             Some(format!("{}:{}", place.file?, place.line?))

@@ -83,8 +83,9 @@ fn layer_alone_runs_hooks_and_flush_when_its_server_never_drains() {
         let options = if owns_process { "layer_alone,hooks" } else { "layer_alone,hooks,keep_process" };
         let mut server =
             fixture(options, &collector).set("term_on_timeout", 1).set("drain_timeout", 0.5).start();
-        let (mut stream, _) = send(&server, "/endless");
-        assert_eq!(stream.read_head().unwrap().status, 200);
+        // `axum::serve` waits for ever for the rest of a head.
+        let mut stream = server.connect();
+        stream.write("GET /pid HTTP/1.1\r\n").unwrap();
         let reply = server.get("/timer");
 
         assert_hooks_and_flush(&server, &collector, "threshold");

@@ -3,7 +3,12 @@
 use crate::*;
 
 /// Checks that the stack has the marked lines, the library `call`, and nothing of the runtime.
-fn assert_shows(collector: &Collector, reply: &Reply, name: &str, call: &str, blocked: bool) {
+fn assert_shows(
+    collector: &Collector,
+    reply: &Reply,
+    (name, call, waiting_on): (&str, &str, &str),
+    blocked: bool,
+) {
     let span = collector.server_span(&reply.trace_id);
     let stack = stack(&span);
     println!("{name}:\n{stack}");
@@ -14,55 +19,55 @@ fn assert_shows(collector: &Collector, reply: &Reply, name: &str, call: &str, bl
     for place in marked(name) {
         assert!(stack.contains(&format!("{place})")), "{name} lacks {place}");
     }
-    for branch in stack.split("\nand\n") {
-        let own = branch.lines().skip(usize::from(branch.starts_with("in ")));
-        own.for_each(|line| assert!(line.starts_with("at fixture_notes::hangs::"), "noise in {name}"));
-    }
-    assert!(stack.lines().next().unwrap().contains(call), "{name} is not in {call}");
+    let frames = |kind| stack.lines().filter_map(move |line| line.trim_start().strip_prefix(kind));
+    assert!(frames("at ").all(|frame| frame.starts_with("fixture_notes::hangs::")), "noise in {name}");
+    assert!(frames("in ").count() <= 2 * marked(name).len(), "noise in {name}");
+    assert!(call.is_empty() || frames("in ").any(|frame| frame.contains(call)), "{name} is not in {call}");
+    assert_eq!(span.get("lastwords.waiting_on"), waiting_on, "{name}");
 }
 
 #[test]
 fn awaiting_handler_shows_its_awaits_and_the_library_call() {
     let hangs = [
-        ("timer", "tokio::time::sleep::Sleep"),
-        ("reqwest_call", "reqwest::"),
-        ("hyper_call", "hyper_util::client"),
-        ("socket", "ReadU8"),
-        ("semaphore", "Semaphore::acquire"),
-        ("lock", "Mutex<T>::lock"),
-        ("channel", "Receiver<T>::recv"),
-        ("full_channel", "Sender<T>::send"),
-        ("reply", "oneshot::Receiver"),
-        ("join", "Sleep"),
-        ("select", "Sleep"),
-        ("task", "JoinHandle"),
-        ("blocking_task", "JoinHandle"),
-        ("unordered", "futures_util::stream"),
-        ("nested", "Sleep"),
-        ("instrumented", "Sleep"),
+        ("timer", "tokio::time::sleep::Sleep", "timer"),
+        ("reqwest_call", "reqwest::", "socket"),
+        ("hyper_call", "hyper_util::client", "socket"),
+        ("socket", "ReadU8", "socket"),
+        ("semaphore", "Semaphore::acquire", "semaphore"),
+        ("lock", "Mutex<T>::lock", "lock"),
+        ("channel", "Receiver<T>::recv", "channel"),
+        ("full_channel", "Sender<T>::send", "channel"),
+        ("reply", "oneshot::Receiver", "channel"),
+        ("join", "Sleep", "timer"),
+        ("select", "Sleep", "timer"),
+        ("task", "JoinHandle", "task"),
+        ("blocking_task", "JoinHandle", "task"),
+        ("unordered", "futures_util::stream", "task"),
+        ("nested", "Sleep", "timer"),
+        ("instrumented", "Sleep", "timer"),
     ];
     let collector = Collector::start();
     let server = fixture("", &collector).set("service_timeout", 2).start();
-    let clients = hangs.map(|(name, _)| send(&server, &format!("/{name}")).0);
-    for ((name, call), mut client) in hangs.into_iter().zip(clients) {
-        assert_shows(&collector, &client.read().unwrap(), name, call, false);
+    let clients = hangs.map(|(name, ..)| send(&server, &format!("/{name}")).0);
+    for (hang, mut client) in hangs.into_iter().zip(clients) {
+        assert_shows(&collector, &client.read().unwrap(), hang, false);
     }
 }
 
 #[test]
 fn blocked_handler_shows_its_thread() {
     let hangs = [
-        ("thread_sleep", "std::thread"),
-        ("deadlock", "Mutex<T>::lock"),
-        ("blocking_read", "read_exact"),
-        ("in_place", "std::thread"),
-        ("blocking_channel", "Receiver<T>::recv"),
-        ("spin", ""),
+        ("thread_sleep", "std::thread", "thread"),
+        ("deadlock", "Mutex<T>::lock", "thread"),
+        ("blocking_read", "read_exact", "thread"),
+        ("in_place", "std::thread", "thread"),
+        ("blocking_channel", "Receiver<T>::recv", "thread"),
+        ("spin", "", "cpu"),
     ];
     let collector = Collector::start();
     let server = fixture("", &collector).set("threads", hangs.len() + 1).start();
-    for (name, call) in hangs {
-        assert_shows(&collector, &server.get(&format!("/{name}")), name, call, true);
+    for hang in hangs {
+        assert_shows(&collector, &server.get(&format!("/{}", hang.0)), hang, true);
     }
 }
 

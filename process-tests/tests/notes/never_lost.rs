@@ -109,7 +109,7 @@ fn storm_caps_stacks_and_records_but_not_spans_or_the_timeout_that_retires() {
     let ends = || notes.iter().map(|span| span.end);
     let seconds = ((ends().max().unwrap() - ends().min().unwrap()) / 1_000_000_000) as usize + 2;
     let (capped, stacks): (Vec<_>, Vec<_>) =
-        notes.iter().partition(|span| stack(span).starts_with("no stack"));
+        notes.iter().partition(|span| stack(span).contains("stack: left out"));
     assert!(stacks.len() <= 50 * seconds + 16, "{} stacks in {seconds} s", stacks.len());
     assert!(capped.iter().any(|span| stack(span).contains("many requests failed in the same second")));
 

@@ -1,13 +1,17 @@
 //! Which frames of a stack are worth reading: the application's, and the library call they were in.
 
-use crate::note::Frame;
+use super::{
+    Position,
+    waiting::{self, Children},
+};
+use crate::note::{Frame, WaitingOn};
 
 /// Where Cargo, rustc and vendoring tools keep packages that are not the application's.
 const LIBRARY_PLACES: [&str; 7] =
     ["/registry/src/", "/git/checkouts/", "/vendor/", "/rustc/", "/rust/deps/", "/rustlib/", "-vendor-"];
 
 /// Crates that run a handler and never are one; all that a build without file names can go by.
-const RUNTIME: [&str; 24] = [
+pub(super) const RUNTIME: [&str; 24] = [
     "std",
     "core",
     "alloc",
@@ -44,7 +48,7 @@ const GLUE: [&str; 11] = [
     "tracing::",
     "maybe_done::",
     "poll_fn::",
-    "lastwords::sys::",
+    "lastwords::",
     // The compiler merges TCP's calls with UDP's and keeps the latter's name. The frame below fits both.
     "std::net::udp::",
     "::socket::UdpSocket",
@@ -53,8 +57,11 @@ const GLUE: [&str; 11] = [
 /// The functions through which a panic reaches its hook.
 const PANICKING: [&str; 3] = ["rust_begin_unwind", "std::panicking::begin_panic", "panic_with_hook"];
 
-/// In the name of the frame by which the layer runs a request.
-pub(super) const LAYER: &str = "lastwords::request::Flight";
+/// In the name of the frame of `capture::request_boundary`.
+pub(super) const LAYER: &str = "request_boundary";
+
+/// In the name of the frame of `capture::in_panic_hook`.
+const IN_HOOK: &str = "in_panic_hook";
 
 /// The most frames shown of one stack.
 const SHOWN: usize = 48;
@@ -62,7 +69,7 @@ const SHOWN: usize = 48;
 /// The stacks that say something, without repeats. Those with application frames hide those without.
 pub(super) fn readable(stacks: impl Iterator<Item = Vec<Frame>>) -> Vec<Vec<Frame>> {
     let mut kept: Vec<Vec<Frame>> = Vec::new();
-    for stack in stacks.map(trim) {
+    for stack in stacks.map(inside_request).map(shown) {
         if !stack.is_empty() && !kept.contains(&stack) {
             kept.push(stack);
         }
@@ -73,13 +80,66 @@ pub(super) fn readable(stacks: impl Iterator<Item = Vec<Frame>>) -> Vec<Vec<Fram
     kept
 }
 
-/// Puts a handler's branches in the order of the source. `join!` and `select!` poll them in turn or at
-/// random, which would give the same hang a different location from one note to the next.
-pub(super) fn sort_branches(branches: &mut [Vec<Frame>]) {
-    branches.sort_by_cached_key(|branch| {
-        let own = branch.iter().rev().filter(|frame| frame.application);
+/// One thing that a future waits on, or the stack of a blocked thread.
+#[derive(Clone, Debug)]
+pub(super) struct Branch {
+    pub(super) frames: Vec<Frame>,
+    pub(super) on: WaitingOn,
+    pub(super) children: Option<Children>,
+    /// It is a thread that only waits for work.
+    pub(super) idle: bool,
+}
+
+/// The branches of a position that say something, from the frames of each of its stacks.
+pub(super) fn branches(position: &Position, stacks: impl Iterator<Item = Vec<Frame>>) -> Vec<Branch> {
+    let mut found: Vec<Branch> = Vec::new();
+    for stack in stacks {
+        let idle = is_idle(&stack);
+        let stack = inside_request(stack);
+        let (on, children) = match position {
+            Position::Blocked { asleep: true, .. } => (WaitingOn::Thread, None),
+            Position::Blocked { asleep: false, .. } => (WaitingOn::Cpu, None),
+            Position::Awaiting(_) => waiting::classify(library_frames(&stack)),
+        };
+        let frames = shown(stack);
+        let is_new = !found.iter().any(|other| other.on == on && same_place(&other.frames, &frames));
+        if is_new && (!frames.is_empty() || children.is_some()) {
+            found.push(Branch { frames, on, children, idle });
+        }
+    }
+    if found.iter().any(|branch| own_frames(&branch.frames).next().is_some()) {
+        found.retain(|branch| own_frames(&branch.frames).next().is_some());
+    }
+    // A timer that is polled where another wait is, or further out, only guards that wait.
+    let guards = |timer: &Branch, other: &Branch| {
+        let (outer, inner) =
+            (Vec::from_iter(own_frames(&timer.frames)), Vec::from_iter(own_frames(&other.frames)));
+        !std::ptr::eq(timer, other) && inner.ends_with(&outer)
+    };
+    let is_guard =
+        |branch: &&Branch| branch.on == WaitingOn::Timer && found.iter().any(|other| guards(branch, other));
+    let mut kept: Vec<_> = found.iter().filter(|branch| !is_guard(branch)).cloned().collect();
+    // `join!` and `select!` poll their branches in turn or at random, which would give the same hang a
+    // different location from one note to the next.
+    kept.sort_by_cached_key(|branch| {
+        let own = own_frames(&branch.frames).rev();
         own.map(|frame| (frame.file.clone(), frame.line, frame.function.clone())).collect::<Vec<_>>()
     });
+    kept
+}
+
+fn own_frames(frames: &[Frame]) -> impl DoubleEndedIterator<Item = &Frame> {
+    frames.iter().filter(|frame| frame.application)
+}
+
+/// Those inside the application's innermost frame.
+fn library_frames(frames: &[Frame]) -> &[Frame] {
+    &frames[..frames.iter().position(|frame| frame.application).unwrap_or(frames.len())]
+}
+
+/// Whether two stacks are at the same line of the application's, by the same calls.
+pub(super) fn same_place(one: &[Frame], other: &[Frame]) -> bool {
+    if own_frames(one).next().is_some() { own_frames(one).eq(own_frames(other)) } else { one == other }
 }
 
 /// Whether a thread only waits for work: `main` in `block_on`, or a spare one of the blocking pool.
@@ -91,15 +151,15 @@ pub(super) fn is_idle(frames: &[Frame]) -> bool {
         && !passes(["tokio::runtime::task::", LAYER])
 }
 
-fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
+/// Cuts a stack to the request's own part, and marks the application's frames.
+fn inside_request(mut frames: Vec<Frame>) -> Vec<Frame> {
     // A panic's stack is taken in our hook, which one of the application's may have called.
-    if frames.iter().any(|frame| frame.function.contains("lastwords::request::panic::")) {
+    if frames.iter().any(|frame| frame.function.contains(IN_HOOK)) {
         let raises = |frame: &Frame| PANICKING.iter().any(|name| frame.function.contains(name));
         frames.drain(..frames.iter().rposition(raises).map_or(0, |outermost| outermost + 1));
     }
-    // What called the layer is the same for every request.
-    if let Some(layer) = frames.iter().rposition(|frame| frame.function.contains(LAYER)) {
-        frames.truncate(layer);
+    if let Some(boundary) = frames.iter().position(|frame| frame.function.contains(LAYER)) {
+        frames.truncate(boundary);
     }
     // Even without debug information, a build has the file names of the standard library.
     let by_file = frames.iter().any(|frame| frame.file.as_deref().is_some_and(is_application_file));
@@ -109,14 +169,17 @@ fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
             None => !by_file && crate_of(&frame.function).is_some_and(|name| !RUNTIME.contains(&name)),
         };
     }
-    let is_glue = |frame: &Frame| GLUE.iter().any(|glue| self_type(&frame.function).contains(glue));
-    let innermost = frames.iter().position(|frame| frame.application);
-    let mut shown: Vec<Frame> = match innermost {
-        Some(innermost) => {
-            let call = frames[..innermost].iter().rev().find(|frame| !is_glue(frame)).cloned();
-            call.into_iter().chain(frames.into_iter().filter(|frame| frame.application)).collect()
-        }
-        None => frames.into_iter().filter(|frame| !is_glue(frame)).collect(),
+    frames
+}
+
+/// The application's frames, under the library call that they made and the frame that tells most about it.
+fn shown(frames: Vec<Frame>) -> Vec<Frame> {
+    let library = library_frames(&frames);
+    let mut shown: Vec<Frame> = if library.len() == frames.len() {
+        frames.iter().filter(|frame| !is_glue(frame)).cloned().collect()
+    } else {
+        let call = library.iter().rev().find(|frame| !is_glue(frame));
+        waiting::telling_frame(library).into_iter().chain(call).chain(own_frames(&frames)).cloned().collect()
     };
     for frame in &mut shown {
         frame.function = frame.function.replace("::{{closure}}", "").replace("::{{synthetic}}", "");
@@ -124,19 +187,44 @@ fn trim(mut frames: Vec<Frame>) -> Vec<Frame> {
             frame.file = frame.file.as_deref().map(|file| within_package(file).to_owned());
         }
     }
-    shown.dedup();
+    shown.dedup_by(|outer, inner| outer == inner || (!outer.application && outer.function == inner.function));
     shown.truncate(SHOWN);
     shown
 }
 
+pub(super) fn is_glue(frame: &Frame) -> bool {
+    let (function, module) = (self_type(&frame.function), module_of(frame));
+    GLUE.iter().any(|glue| function.contains(glue) || module.starts_with(glue))
+}
+
+/// The module that a library's frame is in, such as `tokio::sync::mutex`. It goes by the file if there is
+/// one, because a build with only line tables leaves the modules out of an inlined function's name.
+pub(super) fn module_of(frame: &Frame) -> String {
+    let by_file = frame.file.as_deref().and_then(|file| {
+        if is_ours(file) {
+            return Some("lastwords::".to_owned());
+        }
+        let (package, path) = within_package(file).split_once("/src/")?;
+        let version = package
+            .match_indices('-')
+            .find(|(at, _)| package[at + 1..].starts_with(|it: char| it.is_ascii_digit()));
+        let name = version.map_or(package, |(at, _)| &package[..at]).replace('-', "_");
+        Some(format!("{name}::{}::", path.trim_end_matches(".rs").replace('/', "::")))
+    });
+    by_file.unwrap_or_else(|| self_type(&frame.function).to_owned())
+}
+
+fn is_ours(file: &str) -> bool {
+    file.starts_with(concat!(env!("CARGO_MANIFEST_DIR"), "/src/"))
+}
+
 fn is_application_file(file: &str) -> bool {
-    let ours = file.starts_with(concat!(env!("CARGO_MANIFEST_DIR"), "/src/"));
     // A package has a `src` of its own, which tells it from the application's module `vendor`.
     let packaged = |place: &&str| file.split_once(place).is_some_and(|(_, rest)| rest.contains("/src/"));
     let library = file.starts_with("library/")
         || file.contains("cargo/registry/")
         || LIBRARY_PLACES.iter().any(packaged);
-    file.ends_with(".rs") && !ours && !library
+    file.ends_with(".rs") && !is_ours(file) && !library
 }
 
 /// Of `<a::B as c::D>::e`, the `a::B`.

@@ -1,8 +1,8 @@
 use std::time::Duration;
 
-use super::{Capture, Symbols, select};
+use super::{Capture, Position, Symbols, select};
 use crate::{
-    note::{Cause, Frame, Note},
+    note::{Cause, Frame, Note, WaitingOn, wait::location},
     sys::unwind,
 };
 
@@ -40,11 +40,57 @@ fn packages_are_told_from_the_application_wherever_they_are_kept() {
     }
 }
 
-#[test]
-fn branches_come_in_the_order_of_the_source() {
-    let branch = |line| vec![frame("app::f", "src/main.rs", line), frame("app::f", "src/main.rs", 30)];
-    let mut branches = select::readable([branch(20), branch(10), branch(20)].into_iter());
-    select::sort_branches(&mut branches);
+const TOKIO: &str = "/cargo/registry/src/index/tokio-1.55.1/src";
+const SQLX: &str = "/cargo/registry/src/index/sqlx-core-0.9.1/src";
 
-    assert_eq!(branches.iter().map(|branch| branch[0].line).collect::<Vec<_>>(), [Some(10), Some(20)]);
+fn library(package: &str, file: &str) -> Frame {
+    frame(file, &format!("{package}/{file}.rs"), 1)
+}
+
+fn own(line: u32) -> Frame {
+    frame("app::f", "src/main.rs", line)
+}
+
+/// What each branch waits on, and its innermost line.
+fn branches<const N: usize>(stacks: [Vec<Frame>; N]) -> Vec<(WaitingOn, u32)> {
+    let branches = select::branches(&Position::Awaiting(Vec::new()), stacks.into_iter());
+    branches.iter().map(|branch| (branch.on, location(&branch.frames).unwrap().line.unwrap())).collect()
+}
+
+#[test]
+fn branches_come_once_and_in_the_order_of_the_source() {
+    let branch = |line| vec![library(TOKIO, "time/sleep"), own(line), own(30)];
+    assert_eq!(
+        branches([branch(20), branch(10), branch(20)]),
+        [(WaitingOn::Timer, 10), (WaitingOn::Timer, 20)]
+    );
+}
+
+#[test]
+fn primitive_is_told_from_the_semaphore_that_it_is_built_on() {
+    for (above, on) in [
+        ("sync/semaphore", WaitingOn::Semaphore),
+        ("sync/mutex", WaitingOn::Lock),
+        ("sync/rwlock", WaitingOn::Lock),
+        ("sync/mpsc/bounded", WaitingOn::Channel),
+    ] {
+        assert_eq!(
+            branches([vec![library(TOKIO, "sync/batch_semaphore"), library(TOKIO, above), own(1)]]),
+            [(on, 1)]
+        );
+    }
+}
+
+#[test]
+fn timer_that_guards_a_pool_is_not_the_answer() {
+    let pool = [library(TOKIO, "sync/batch_semaphore"), library(SQLX, "sync"), library(SQLX, "pool/inner")];
+    let guard = vec![library(TOKIO, "time/sleep"), library(SQLX, "rt/mod"), library(SQLX, "query"), own(7)];
+    let stacks = [guard, [&pool[..], &[library(SQLX, "query"), own(7)]].concat()];
+
+    let [only] = &select::branches(&Position::Awaiting(Vec::new()), stacks.into_iter())[..] else { panic!() };
+    assert_eq!(only.on, WaitingOn::Semaphore);
+    assert_eq!(
+        Vec::from_iter(only.frames.iter().map(|frame| &*frame.function)),
+        ["pool/inner", "query", "app::f"]
+    );
 }

@@ -48,7 +48,6 @@ impl Tracing {
     }
 
     /// For the provider that `vars` configure, whose only processor is ours.
-    #[allow(dead_code)]
     pub(super) fn from_vars(
         provider: SdkTracerProvider,
         processor: Processor,

@@ -12,11 +12,11 @@ const UPLOAD_ALLOWANCE: Nanos = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Budget {
-    pub(crate) started: Nanos,
+    started: Nanos,
     /// What the server grants; [`NEVER`] for a request that is exempt.
-    pub(crate) granted: Nanos,
+    granted: Nanos,
     /// What the request's own headers leave of it.
-    pub(crate) ceiling: Nanos,
+    ceiling: Nanos,
     /// Time spent waiting for the body, without the wait that began at `waiting_since`; [`NEVER`]
     /// for a body whose reading cannot be watched.
     uploading: Nanos,
@@ -38,6 +38,24 @@ impl Budget {
     #[inline]
     pub(crate) const fn new(started: Nanos, granted: Nanos, ceiling: Nanos) -> Self {
         Self { started, granted, ceiling, uploading: 0, waiting_since: NEVER }
+    }
+
+    #[inline]
+    pub(crate) fn started(&self) -> Nanos {
+        self.started
+    }
+
+    pub(crate) fn granted(&self) -> Nanos {
+        self.granted
+    }
+
+    pub(crate) fn grant(&mut self, granted: Nanos) {
+        self.granted = granted;
+    }
+
+    /// Whether the request's own headers leave it less than the server grants.
+    pub(crate) fn is_shortened(&self) -> bool {
+        self.allowed() < self.granted
     }
 
     /// The time allowed from the start. Headers do not cut a request that is exempt.

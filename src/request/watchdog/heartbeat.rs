@@ -1,100 +1,164 @@
-//! The regular check that a worker's runtime still runs tasks.
+//! What the watchdog does regularly for each worker.
 
 use std::{
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use super::Round;
+use super::{
+    Round,
+    runtime::{Health, RuntimeMonitor},
+};
 use crate::{
-    note::{Cause, Note, stack::Capture},
+    lifecycle::Event,
+    note::{Cause, Note, reporter, stack::Capture},
     recorder,
-    request::{entry::Stage, group::RequestGroup, reporter, table},
-    sys::snapshot::Snapshot,
+    request::{blocking::MOST_BLOCKED, group::RequestGroup, table},
+    sys::{snapshot::ThreadId, threads},
     util::{
-        clock,
-        clock::{MILLISECOND, NEVER, Nanos, SECOND},
+        clock::{self, MILLISECOND, Nanos, SECOND},
+        log,
     },
 };
 
+/// How often the runtime is checked while it has work, and while it has none.
+const BUSY_PERIOD: Nanos = 100 * MILLISECOND;
+const IDLE_PERIOD: Nanos = 250 * MILLISECOND;
+/// A runtime that is silent this long is not ready.
+const UNRESPONSIVE_AFTER: Nanos = 400 * MILLISECOND;
+
 #[derive(Debug)]
 pub(super) struct Heartbeat {
-    worker: Weak<RequestGroup>,
-    due: Nanos,
-    /// A task that was spawned as a probe, and when.
-    probe: Option<(tokio::task::JoinHandle<()>, Nanos)>,
+    group: Weak<RequestGroup>,
+    check_at: Nanos,
+    beat_at: Nanos,
+    monitor: RuntimeMonitor,
+    health: Health,
+    reported: Findings,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+struct Findings {
+    closed: bool,
+    unresponsive: bool,
+    /// The runtime has run no task for `stuck_timeout`, but for those that its reserve has.
+    stuck: bool,
+    /// Not even those.
+    wedged: bool,
+    too_many_blocked: bool,
 }
 
 impl Heartbeat {
-    pub(super) fn new(worker: Weak<RequestGroup>) -> Self {
-        Self { worker, due: 0, probe: None }
+    pub(super) fn new(group: Weak<RequestGroup>) -> Self {
+        Self {
+            group,
+            check_at: 0,
+            beat_at: 0,
+            monitor: RuntimeMonitor::default(),
+            health: Health::default(),
+            reported: Findings::default(),
+        }
     }
 
-    /// Returns when it is next due, or `None` once the worker is gone.
-    pub(super) fn take(&mut self, round: &Round) -> Option<Nanos> {
-        if round.now < self.due && !round.threads.stalled {
-            return Some(self.due);
-        }
-        let worker = self.worker.upgrade()?;
-        // The probe is also the cure for tokio#4730: a task spawned from outside unparks a thread,
-        // which takes over the sockets and timers that the blocked one was driving.
-        self.probe.take_if(|(task, _)| task.is_finished());
-        if let Some(runtime) = worker.runtime().filter(|_| !worker.follows_tokio_clock()) {
-            self.probe.get_or_insert_with(|| (runtime.spawn(async {}), round.now));
-        }
-        if round.now >= self.due {
-            let stuck_timeout = clock::limit(worker.settings().stuck_timeout);
-            // On a grid, so that one wake-up serves the workers of many layers.
-            let period = (stuck_timeout / 5).clamp(10 * MILLISECOND, SECOND);
-            self.due = (round.now + 1).next_multiple_of(period);
-            self.beat(&worker, stuck_timeout, round);
-        }
-        // The last reference would drop the application's hooks.
-        if Arc::strong_count(&worker) == 1 {
-            reporter::run(move |_| drop(worker));
-        }
-        Some(self.due)
+    pub(super) fn due(&self) -> Nanos {
+        self.check_at
     }
 
-    fn beat(&self, worker: &Arc<RequestGroup>, stuck_timeout: Nanos, round: &Round) {
-        let since = self.probe.as_ref().map_or(round.now, |(_, since)| round.awake_since.max(*since));
-        let silent_for = round.now.saturating_sub(since);
-        // A thread that a request blocks is judged by that request's deadline.
-        let awaited = |slot: &table::Slot, entry: &crate::request::entry::Entry| {
-            slot.lane().is_some()
-                && entry.budget.granted != NEVER
-                && !matches!(entry.stage, Stage::Abandoned(_))
+    pub(super) fn hands_over(&self) -> bool {
+        self.health.hands_over
+    }
+
+    /// False once the group is gone.
+    pub(super) fn check(&mut self, round: &Round) -> bool {
+        let Some(group) = self.group.upgrade() else { return false };
+        let (now, closed) = (round.now, group.lifecycle().is_closed());
+        let is_due = now >= self.check_at || closed != self.reported.closed;
+        if !is_due && !round.sightings.found_long_poll() {
+            return true;
+        }
+        if let Some(runtime) = group.runtime().filter(|_| !group.follows_tokio_clock()) {
+            self.health = self.monitor.check(&group, runtime, round);
+        }
+        let stuck_timeout = clock::limit(group.settings().stuck_timeout);
+        self.report(&group, closed, stuck_timeout, round);
+        if !is_due {
+            return true;
+        }
+
+        if closed {
+            group.leave_free_slots();
+        }
+        let beat_period = (stuck_timeout / 5).clamp(10 * MILLISECOND, SECOND);
+        let period = if self.health.busy || self.health.hands_over { BUSY_PERIOD } else { IDLE_PERIOD };
+        // On a grid, so that one wake-up serves the workers of many layers.
+        self.check_at = (now + 1).next_multiple_of(period.min(beat_period));
+        if now >= self.beat_at {
+            self.beat_at = (now + 1).next_multiple_of(beat_period);
+            group.beat();
+            recorder::set_clock();
+            group.caps().log_left_out();
+        }
+        true
+    }
+
+    /// Acts on what has changed since the last check.
+    fn report(&mut self, group: &Arc<RequestGroup>, closed: bool, stuck_timeout: Nanos, round: &Round) {
+        let Health { silent_for, on_reserve_for, .. } = self.health;
+        let stalled_for = silent_for.max(on_reserve_for);
+        let stuck = stalled_for >= stuck_timeout
+            && group.lifecycle().state().has_booted()
+            && !is_explained(group, round);
+        let found = Findings {
+            closed,
+            unresponsive: silent_for >= UNRESPONSIVE_AFTER,
+            stuck,
+            wedged: stuck && silent_for >= UNRESPONSIVE_AFTER.min(stuck_timeout),
+            too_many_blocked: group.blocking().is_at_limit(),
         };
-        let wedged = silent_for >= stuck_timeout && table::count(worker, awaited) == 0;
-        let silent_for = Duration::from_nanos(silent_for);
-        let news =
-            wedged && !worker.lifecycle().state().is_wedged() && worker.lifecycle().state().has_booted();
-        if news {
-            report_wedge(worker.clone(), silent_for, round);
+        let before = std::mem::replace(&mut self.reported, found);
+        if (found.unresponsive, found.wedged) != (before.unresponsive, before.wedged) {
+            group
+                .lifecycle()
+                .handle(Event::Runtime { unresponsive: found.unresponsive, wedged: found.wedged });
         }
-        let unresponsive = silent_for >= Duration::from_secs(1);
-        worker.lifecycle().handle(crate::lifecycle::Event::Runtime {
-            unresponsive,
-            wedged: wedged && worker.lifecycle().state().has_booted(),
-        });
-        worker.beat();
-        recorder::set_clock();
-        if worker.caps().has_left_out() {
-            let worker = worker.clone();
-            reporter::run(move |_| worker.caps().log_left_out());
+        if found.stuck && !before.stuck {
+            report_stuck(group.clone(), Duration::from_nanos(stalled_for));
+        }
+        if found.too_many_blocked
+            && !before.too_many_blocked
+            && group.lifecycle().state().stuck_since().is_none()
+        {
+            log::error(format!(
+                "stuck: {MOST_BLOCKED} handlers block their threads, so further requests to their routes are refused"
+            ));
+            group.found_stuck();
         }
     }
 }
 
-fn report_wedge(worker: Arc<RequestGroup>, silent_for: Duration, round: &Round) {
-    let capture = Capture::Asked(round.threads.all().into_iter().filter_map(Snapshot::ask).collect());
-    let mut note = Note::new(Cause::Stuck, None, silent_for);
+/// Whether a request holds one of the runtime's threads, and is judged by its own deadline or only observed.
+fn is_explained(group: &RequestGroup, round: &Round) -> bool {
+    let mut explained = table::survey(|slot, entry| {
+        let state = entry.state();
+        let judged = entry.is_of(group) && !state.is_exempt() && !state.is_abandoned();
+        slot.runner().filter(|runner| judged && round.sightings.is_on_runtime(*runner))
+    });
+    explained.next().is_some()
+}
+
+fn report_stuck(group: Arc<RequestGroup>, stalled_for: Duration) {
+    let mut note = Note::new(Cause::Stuck, None, stalled_for);
     note.blocked = true;
-    note.worker_index = worker.index();
+    note.worker_index = group.index();
+    group.set_loose_note(true);
+    group.found_stuck();
     reporter::run(move |symbols| {
-        capture.write(&mut note, symbols, || reporter::is_pressed(&worker));
-        worker.sink().into_iter().for_each(|sink| sink.note(&note));
-        reporter::publish(&worker, note, true, true);
-        worker.found_stuck();
+        let stacks = threads::of_runtimes().filter_map(ThreadId::peek).collect();
+        Capture::Taken(stacks).write(&mut note, symbols, || group.is_pressed());
+        if let Some(sink) = group.sink() {
+            sink.note(&note);
+        }
+        group.publish(note, true, true);
+        group.set_loose_note(false);
     });
 }

@@ -1,32 +1,30 @@
-//! The one thread that keeps every deadline. It runs no code of the application's, and never logs.
+//! The one thread that keeps every deadline. It runs no code of the application's.
 
 mod heartbeat;
 #[cfg(all(test, lastwords_loom))]
 mod model;
-mod starvation;
-mod threads;
+mod runtime;
+mod sightings;
 mod visit;
 
 use std::{
     cell::Cell,
-    sync::{Arc, Weak},
+    sync::{Arc, LazyLock, Weak},
     thread,
     time::Duration,
 };
 
-use self::{heartbeat::Heartbeat, threads::Threads};
+use self::{heartbeat::Heartbeat, sightings::Sightings};
+use super::{RequestHandle, blocking, group::RequestGroup, panic, sampling::SAMPLER, state::TICK, table};
 use crate::{
-    request::{group::RequestGroup, reporter, table},
+    note::reporter,
     util::{
-        clock,
-        clock::{MILLISECOND, NEVER, Nanos, SECOND},
-        sync,
-        sync::Mutex,
+        clock::{self, MILLISECOND, NEVER, Nanos, SECOND},
+        log,
+        sync::{self, Mutex},
     },
 };
 
-/// How often the threads are looked at while there is traffic. A poll that outlasts a tick blocks.
-const TICK: Nanos = 5 * MILLISECOND;
 /// The shortest sleep, so that deadlines close together are met in one round.
 const GRAIN: Nanos = MILLISECOND / 4;
 /// This many unanswered timeouts in one round are a crowd, for which rounds are further apart.
@@ -35,40 +33,50 @@ const CROWDED_GRAIN: Nanos = MILLISECOND;
 /// Waking later than planned by this much means that the process or the machine was paused.
 const PAUSE: Nanos = SECOND / 2;
 
-/// Workers that the watchdog has not seen yet.
+/// Groups that the watchdog has not seen yet.
 static ARRIVALS: Mutex<Vec<Weak<RequestGroup>>> = Mutex::new(Vec::new());
 
-/// Watches over `worker` for as long as it exists.
-pub(crate) fn watch(worker: &Arc<RequestGroup>) {
-    super::panic::watch(|| super::RequestHandle::current().is_some());
-    ARRIVALS.lock().push(Arc::downgrade(worker));
-    table::WATCHDOG.get_or_init(|| sync::spawn("watchdog", run)).unpark();
+/// Watches over `group` for as long as it exists. The first call starts every thread that a note needs,
+/// because a process may have none to give later.
+pub(crate) fn watch(group: &Arc<RequestGroup>) {
+    ARRIVALS.lock().push(Arc::downgrade(group));
+    table::WATCHDOG.get_or_init(|| {
+        panic::install_hook();
+        log::start();
+        reporter::start();
+        LazyLock::force(&SAMPLER);
+        sync::spawn("watchdog", run)
+    });
+    table::wake_watchdog();
 }
 
 /// What the watchdog knows in one round.
 #[derive(Debug, Default)]
 struct Round {
     now: Nanos,
-    /// When the latest pause ended. Nothing is called stuck for time that it could not use.
+    /// When the latest pause ended.
     awake_since: Nanos,
-    threads: Threads,
+    sightings: Sightings,
     /// How many requests it has found out of time and not yet answered.
     unanswered: Cell<usize>,
 }
 
 fn run() {
     let mut round = Round::default();
-    let mut pulses: Vec<Heartbeat> = Vec::new();
+    let mut heartbeats: Vec<Heartbeat> = Vec::new();
     let mut planned = NEVER;
     loop {
         round.now = clock::now();
         if round.now > planned.saturating_add(PAUSE) {
             round.awake_since = round.now;
         }
-        let mut next = round.threads.look(round.now);
-        pulses.extend(ARRIVALS.lock().drain(..).map(Heartbeat::new));
-        pulses.retain_mut(|pulse| pulse.take(&round).inspect(|due| next = next.min(*due)).is_some());
+        let next_tick = round.sightings.look(round.now);
+        heartbeats.extend(ARRIVALS.lock().drain(..).map(Heartbeat::new));
+        heartbeats.retain_mut(|heartbeat| heartbeat.check(&round));
+        blocking::set_active(heartbeats.iter().any(Heartbeat::hands_over));
+        let next = heartbeats.iter().map(Heartbeat::due).fold(next_tick, Nanos::min);
         planned = table::visit_due(round.now, next, |slot| visit::visit(slot, &round));
+
         let crowded = round.unanswered.take() >= CROWD;
         if crowded {
             reporter::give_way(round.now + 2 * TICK);
@@ -79,4 +87,24 @@ fn run() {
             _ => thread::park_timeout(Duration::from_nanos(planned.saturating_sub(clock::now()).max(grain))),
         }
     }
+}
+
+/// Stands in for the watchdog with a timer on tokio's clock, which a test can pause and move.
+#[cold]
+pub(super) fn on_tokio_clock(request: RequestHandle, group: Arc<RequestGroup>) {
+    let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
+    // The timer must not keep the worker alive.
+    let group = Arc::downgrade(&group);
+    runtime.spawn(async move {
+        while let Some(due) = request.with(|entry| entry.state().due()).filter(|due| *due != NEVER)
+            && let Some(now) = group.upgrade().map(|group| group.now())
+        {
+            if due <= now {
+                visit::visit(request.slot(), &Round { now, ..Round::default() });
+                tokio::task::yield_now().await;
+            } else {
+                tokio::time::sleep(Duration::from_nanos(due - now)).await;
+            }
+        }
+    });
 }

@@ -1,169 +1,176 @@
-//! What the watchdog does about one request whose time has come.
+//! The watchdog's side of the state machine: one timer event for one request, and what follows from it.
 
 use std::{sync::Arc, task::Waker};
 
-use super::{
-    Round, TICK,
-    starvation::{self, Waiting},
-};
+use super::Round;
 use crate::{
     note::{
-        Cause, RequestInfo,
+        Cause, RequestInfo, reporter,
         stack::{CAPPED, Capture},
     },
     request::{
-        Answerer,
-        entry::{Entry, Stage},
+        RequestHandle, Responder,
+        entry::Entry,
         group::RequestGroup,
+        panic,
         report::PendingNote,
-        reporter,
+        sampling,
+        state::{Action, Event, Kind, Observed},
         table::Slot,
+        threads::OnePoll,
     },
     util::{
-        clock,
-        clock::{MILLISECOND, NEVER, Nanos, SECOND},
+        clock::{self, Nanos},
         log,
     },
 };
 
-/// How long an answer that needs a free thread may wait for one.
-const UNANSWERED: Nanos = SECOND / 2;
-/// How often a request that is due is looked at while a thread has it.
-const AGAIN: Nanos = 2 * MILLISECOND;
-
-/// What is to be done once the slot's lock is released.
-enum Act {
+/// What is left to do once the slot's lock is released.
+enum Step {
     Wake(Option<Waker>),
-    /// Answer for a task that cannot. `lane` is the thread to ask for its stack.
-    Answer {
-        case: Box<PendingNote>,
-        lane: Option<usize>,
-        waker: Option<Waker>,
-        send: Option<Box<dyn FnOnce()>>,
+    /// `stack` is false if the cap allows none.
+    Report {
+        note: Box<PendingNote>,
+        cause: Cause,
+        blocked: Option<OnePoll>,
+        stack: bool,
+        is_body: bool,
     },
-    CloseIfUnanswered(Option<Arc<dyn Answerer>>),
+    SampleThread(OnePoll),
+    Respond(Box<dyn FnOnce()>),
     Abandon {
-        answerer: Option<Arc<dyn Answerer>>,
-        worker: Arc<RequestGroup>,
+        responder: Option<Arc<dyn Responder>>,
+        group: Arc<RequestGroup>,
         stuck: Option<RequestInfo>,
     },
 }
 
 /// Returns when the slot is next due.
 pub(super) fn visit(slot: &'static Slot, round: &Round) -> Nanos {
-    let (act, due) =
-        slot.with(|entry| ((entry.due <= round.now).then(|| decide(slot, entry, round)), entry.due));
-    match act {
-        None => {}
-        Some(Act::Wake(waker)) => waker.into_iter().for_each(Waker::wake),
-        Some(Act::Answer { mut case, lane, waker, send }) => {
-            // The signal goes first, because a closed connection may be what the handler was waiting for.
-            if let Some(lane) = lane {
-                let gone = Capture::Missing("the thread moved on, or could not be signalled");
-                case.capture = round.threads.ask(lane).map_or(gone, |asked| Capture::Asked(vec![asked]));
+    let decided = slot.with(|entry| {
+        (entry.state().due() <= round.now)
+            .then(|| (decide(slot, entry, round), RequestHandle::of(slot), entry.state().due()))
+    });
+    let Some((step, handle, due)) = decided else { return slot.with(|entry| entry.state().due()) };
+    match step {
+        Step::Wake(None) => {}
+        Step::Wake(Some(waker)) => waker.wake(),
+        Step::Report { note, cause, blocked, stack, is_body } => {
+            // The stack is asked for before the answer, because a closed connection may be what the
+            // handler is waiting for, and the note is submitted after it, because that can take longer.
+            let note = with_stack(*note, cause, blocked, stack, is_body);
+            let due = visit(slot, round);
+            note.submit();
+            return due;
+        }
+        Step::SampleThread(poll) => sampling::sample_thread(handle, poll),
+        Step::Respond(respond) => respond(),
+        Step::Abandon { responder, group, stuck } => {
+            if let Some(responder) = responder {
+                responder.abandon();
             }
-            send.into_iter().for_each(|send| send());
-            waker.into_iter().for_each(Waker::wake);
-            reporter::submit(*case);
-        }
-        Some(Act::CloseIfUnanswered(answerer)) => {
-            answerer.iter().for_each(|answerer| answerer.close_if_unanswered())
-        }
-        Some(Act::Abandon { answerer, worker, stuck }) => {
-            answerer.iter().for_each(|answerer| answerer.abandon());
-            stuck.into_iter().for_each(|request| report_stuck(worker.clone(), request));
+            if let Some(request) = stuck {
+                let trace = request.trace_id().map(|id| format!(" trace_id={id}")).unwrap_or_default();
+                log::error(format!(
+                    "stuck: {} still blocks its thread after stuck_timeout{trace}",
+                    request.subject()
+                ));
+                group.found_stuck();
+            }
         }
     }
     due
 }
 
-fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Act {
-    let now = round.now;
-    let waker = entry.ring(now);
-    if entry.halfway {
-        reporter::warm();
-    }
-    let lane = slot.lane();
-    let polling_for = lane.map_or(0, |lane| round.threads.polling_for(lane, now));
-    let blocked = polling_for >= TICK;
-    let waited = now.saturating_sub(entry.since);
-    let overdue = match entry.stage {
-        Stage::Flying if entry.slow && blocked => return slow_and_blocked(slot, entry),
-        Stage::Flying => {
-            // A poll that has just begun may turn out to block.
-            entry.due = if entry.slow && lane.is_some() { entry.due.min(now + AGAIN) } else { entry.due };
-            return Act::Wake(waker);
-        }
-        Stage::Failed(_) => return after_failure(entry, lane.is_some(), round),
-        Stage::Free | Stage::Landed | Stage::Abandoned(_) => {
-            entry.due = NEVER;
-            return Act::Wake(None);
-        }
-        Stage::LastPoll => waited >= starvation::BUSY_MACHINE && blocked,
-        Stage::Due if lane.is_some() => blocked,
-        Stage::Due => {
-            // A runtime that has not been met has at least one thread.
-            let threads = entry.worker().runtime().map_or(1, |runtime| runtime.metrics().num_workers());
-            starvation::is_starved(Waiting {
-                waited,
-                still_for: now.saturating_sub(round.threads.moved_at),
-                any_blocked: round.threads.count_polling_for(now, TICK) > 0,
-                all_held: round.threads.count_polling_for(now, starvation::HELD) >= threads,
-            })
-        }
+fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Step {
+    let (group, now) = (entry.group().clone(), round.now);
+    let runner = slot.runner();
+    let poll = runner.and_then(|runner| round.sightings.poll_of(runner, now));
+    // A runtime that has not been met has at least one thread.
+    let threads = || group.runtime().map_or(1, |runtime| runtime.metrics().num_workers());
+    let observed = Observed {
+        polling_for: runner.map(|_| poll.map_or(0, |(_, polling_for)| polling_for)),
+        panicking: runner.is_some_and(|runner| panic::is_in_hook(runner.thread())),
+        still_for: if group.follows_tokio_clock() { 0 } else { round.sightings.still_for(now) },
+        any_held: round.sightings.holds_any_thread(),
+        all_held: round.sightings.holds_any_thread() && round.sightings.holds_threads(threads()),
+        awake_since: round.awake_since,
+        stuck_timeout: group.settings().stuck_timeout.map(clock::nanos),
     };
-    if !overdue {
-        // A worker that is draining has no time to keep its notes waiting.
-        round.unanswered.update(|count| count + usize::from(!entry.worker().lifecycle().is_draining()));
-        entry.due = now + if lane.is_some() { AGAIN } else { starvation::SHORTEST };
-        return Act::Wake(waker);
-    }
+    let blocked = poll.filter(|_| observed.is_blocked()).map(|(poll, _)| poll);
 
-    let cause = entry.cause();
-    let stack = entry.may_take_stack(cause);
-    let mut case = Box::new(PendingNote::open(slot, entry, cause));
-    case.note.blocked = blocked;
-    case.capture = Capture::Missing(if blocked { CAPPED } else { "no thread was free to poll the handler" });
-    entry.due = now + UNANSWERED.min(clock::limit(entry.worker().settings().stuck_timeout));
-    let (verdict, custom) = (entry.verdict(), entry.response.clone());
-    let send = entry.answerer.clone().zip(verdict).map(|(answerer, verdict)| -> Box<dyn FnOnce()> {
-        Box::new(move || answerer.answer(verdict.response(custom.as_deref())))
-    });
-    Act::Answer { case, lane: lane.filter(|_| blocked && stack), waker: waker.or(entry.waker.take()), send }
-}
-
-fn slow_and_blocked(slot: &'static Slot, entry: &mut Entry) -> Act {
-    entry.slow = false;
-    let mut case = Box::new(PendingNote::open(slot, entry, Cause::Slow));
-    case.note.blocked = true;
-    case.capture =
-        Capture::Missing("a signal could interrupt the call, so a request that may still succeed gets none");
-    Act::Answer { case, lane: None, waker: None, send: None }
-}
-
-/// For a request that the watchdog answered, and whose future has not been dropped since.
-fn after_failure(entry: &mut Entry, running: bool, round: &Round) -> Act {
-    let worker = entry.worker().clone();
-    let from = entry.budget.full_deadline(entry.since).max(entry.since).max(round.awake_since);
-    entry.due = from.saturating_add(clock::limit(worker.settings().stuck_timeout));
-    match entry.verdict() {
-        Some(verdict) if round.now >= entry.due => {
-            (entry.stage, entry.due) = (Stage::Abandoned(verdict), NEVER);
-            Act::Abandon {
-                answerer: entry.answerer.clone(),
-                worker,
-                stuck: entry.card.request().filter(|_| running),
-            }
+    match entry.handle_at(Event::Timer(observed), now) {
+        Action::Wake => {
+            // A worker that is draining has no time to keep its notes waiting.
+            let crowds = entry.state().is_overdue() && !group.lifecycle().is_draining();
+            round.unanswered.update(|count| count + usize::from(crowds));
+            Step::Wake(entry.take_waker())
         }
-        _ => Act::CloseIfUnanswered(entry.answerer.clone()),
+        Action::SampleDue { late } => {
+            if late {
+                reporter::warm();
+                group.note_is_likely();
+            }
+            // The cap is for the oldest requests first, and for those that have no stack at all.
+            let urgent = late || entry.samples().is_none();
+            Step::Wake(group.caps().allows_sample(urgent).then(|| sampling::ask(entry)).flatten())
+        }
+        Action::SampleThread => blocked.map_or(Step::Wake(None), Step::SampleThread),
+        Action::Report(cause) => {
+            let stack = blocked.is_none() || PendingNote::may_take_stack(entry, cause, true);
+            let note = Box::new(PendingNote::open(slot, entry, cause, blocked.is_some()));
+            Step::Report { note, cause, blocked, stack, is_body: entry.state().kind() == Kind::Body }
+        }
+        Action::Answer => {
+            let (responder, reply, waker) = (entry.responder().cloned(), entry.reply(), entry.take_waker());
+            let is_body = entry.state().kind() == Kind::Body;
+            Step::Respond(Box::new(move || {
+                match responder.zip(reply) {
+                    Some((responder, _)) if is_body => responder.break_off(),
+                    Some((responder, reply)) => responder.answer(reply()),
+                    None => {}
+                }
+                if let Some(waker) = waker {
+                    waker.wake();
+                }
+            }))
+        }
+        Action::CloseIfUnanswered => match entry.responder().cloned() {
+            Some(responder) => Step::Respond(Box::new(move || responder.close_if_unanswered())),
+            None => Step::Wake(None),
+        },
+        Action::Abandon { stuck } => Step::Abandon {
+            responder: entry.responder().cloned(),
+            group,
+            stuck: entry.request().filter(|_| stuck),
+        },
+        Action::None | Action::Probe(_) | Action::Reply | Action::ReportQuietly => Step::Wake(None),
     }
 }
 
-fn report_stuck(worker: Arc<RequestGroup>, request: RequestInfo) {
-    reporter::run(move |_| {
-        let trace = request.trace_id().map(|id| format!(" trace_id={id}")).unwrap_or_default();
-        let (method, path) = (request.method, request.path.escape_debug());
-        log::error(format!("stuck: {method} {path} still blocks its thread after stuck_timeout{trace}"));
-        worker.found_stuck();
-    });
+fn with_stack(
+    note: PendingNote,
+    cause: Cause,
+    blocked: Option<OnePoll>,
+    stack: bool,
+    is_body: bool,
+) -> PendingNote {
+    let Some(poll) = blocked else {
+        let unpolled = if is_body {
+            "the body was not being polled, as when its client does not read"
+        } else {
+            "no thread was free to poll the handler"
+        };
+        return note.with_stack(Capture::Missing(unpolled), None);
+    };
+    if let Some((message, capture)) = panic::in_hook(poll.thread()).filter(|_| cause == Cause::Panic) {
+        return note.with_panic(message, capture);
+    }
+    let capture = match cause {
+        _ if !stack => Capture::Missing(CAPPED),
+        // A request that may still succeed must not have its system call interrupted.
+        Cause::Slow | Cause::Shutdown => Capture::Peek(poll.thread()),
+        _ => Capture::of_thread(poll.thread()),
+    };
+    note.with_thread(capture, Some(poll))
 }

@@ -13,6 +13,8 @@ pub(super) struct Usage {
     pub(super) open: usize,
     /// Those of them whose response listens for the notice.
     pub(super) listening: usize,
+    /// Those of them that cannot be ended, because their body blocks the task that would do it.
+    pub(super) broken: usize,
     /// The last response listened for the notice.
     pub(super) listened: bool,
     /// Watch streams that are open, or were when the notice went out.
@@ -41,7 +43,7 @@ pub(super) enum Decision {
     /// Decide again by then.
     Serve(Nanos),
     /// The same, having said that no more requests are taken.
-    Wind(Nanos),
+    Shutdown(Nanos),
     Close,
 }
 
@@ -51,6 +53,7 @@ impl Usage {
             http2: false,
             open: 0,
             listening: 0,
+            broken: 0,
             listened: false,
             watchers: 0,
             tunnels: false,
@@ -60,7 +63,7 @@ impl Usage {
     }
 
     /// Bytes have come in. On HTTP/2 they may be pings.
-    pub(super) fn heard(&mut self, now: impl FnOnce() -> Nanos) {
+    pub(super) fn bytes_read(&mut self, now: impl FnOnce() -> Nanos) {
         if self.open == 0 && self.head_since == NEVER && !self.http2 {
             self.head_since = now();
         }
@@ -74,6 +77,9 @@ impl Usage {
         drain: Option<Drain>,
     ) -> Decision {
         match drain {
+            // Closing is the only way left to tell their clients, and waits for the other responses.
+            _ if self.broken > 0 && self.broken == self.open && !unflushed => Decision::Close,
+            None if self.broken > 0 => Decision::Shutdown(now + SECOND),
             Some(drain) => self.decide_in_drain(now, unflushed, drain),
             None => {
                 let head = if unflushed { NEVER } else { self.head_since.saturating_add(limits.header) };
@@ -96,18 +102,18 @@ impl Usage {
             true => self.open > self.listening || (unflushed && !self.listened && self.listening == 0),
             false => self.open > 0 || unflushed || self.tunnels,
         };
-        let wound_at = if watched { drain.notice_until } else { drain.since };
+        let shut_down_at = if watched { drain.notice_until } else { drain.since };
         let again = match busy {
             true if late => NEVER,
             true => drain.notice_until,
             false if self.listened && !self.http2 && late => now,
-            false => self.quiet_since.max(wound_at).saturating_add(GRACE),
+            false => self.quiet_since.max(shut_down_at).saturating_add(GRACE),
         };
         // On HTTP/1.1 the next response says `Connection: close`. Winding down would close an idle
         // connection at once, and reset a request that is on its way.
         match self.http2 || self.listening > 0 {
             _ if again <= now => Decision::Close,
-            true => Decision::Wind(again),
+            true => Decision::Shutdown(again),
             false => Decision::Serve(again),
         }
     }
@@ -145,13 +151,13 @@ mod tests {
     fn watching_connection_gets_no_goaway_until_the_time_is_up() {
         let watching = Usage { http2: true, watchers: 1, ..kept_alive() };
         assert_eq!(at(102, watching, DRAIN), Serve(103 * SECOND));
-        assert_eq!(at(103, watching, DRAIN), Wind(104 * SECOND));
+        assert_eq!(at(103, watching, DRAIN), Shutdown(104 * SECOND));
     }
 
     #[test]
     fn stalled_subscriber_is_cut_but_not_its_neighbour() {
         let stalled = Usage { open: 1, listening: 1, listened: true, ..kept_alive() };
         assert_eq!(stalled.decide(103 * SECOND, true, LIMITS, DRAIN), Close);
-        assert_eq!(at(103, Usage { http2: true, open: 2, ..stalled }, DRAIN), Wind(NEVER));
+        assert_eq!(at(103, Usage { http2: true, open: 2, ..stalled }, DRAIN), Shutdown(NEVER));
     }
 }

@@ -19,16 +19,20 @@ use crate::{
     lifecycle::{Hold, Holder},
     request::{group::RequestGroup, sink::Peer},
     sys,
-    util::{clock, socket::Stream, sync::SpinLock},
+    util::{
+        clock,
+        socket::Stream,
+        sync::{Mutex, SpinLock},
+    },
 };
 
 /// Up to this many bytes are copied together and sent, which costs the kernel less than a `writev`.
 const SMALL_WRITE: usize = 2048;
 
 pub(super) struct ConnState {
-    pub(super) worker: Arc<RequestGroup>,
+    pub(super) group: Arc<RequestGroup>,
     pub(super) peer: Peer,
-    pub(super) wire: SpinLock<Socket>,
+    pub(super) socket: Mutex<Socket>,
     pub(super) usage: SpinLock<Usage>,
     /// The connection's task.
     pub(super) task: OnceLock<Waker>,
@@ -39,7 +43,11 @@ pub(super) struct ConnState {
     pub(super) runs_handlers: AtomicBool,
     /// Bytes have come in since a request last began or ended, and `usage` does not know. Relaxed: it
     /// matters only on HTTP/1, where that task alone uses it.
-    pub(super) heard: AtomicBool,
+    pub(super) bytes_read: AtomicBool,
+    /// An HTTP/2 response has been broken off. Relaxed: the task is woken after it is set.
+    pub(super) has_broken: AtomicBool,
+    /// Relaxed: set before the connection drops its requests.
+    pub(super) closed_by_drain: AtomicBool,
 }
 
 /// Locked around each system call, which is how the watchdog's write cannot fall inside another.
@@ -53,31 +61,33 @@ pub(super) struct Socket {
 }
 
 impl ConnState {
-    pub(super) fn open(worker: &Arc<RequestGroup>, stream: Box<dyn Stream>, peer: Peer) -> Connection {
-        let wire = Socket {
+    pub(super) fn open(group: &Arc<RequestGroup>, stream: Box<dyn Stream>, peer: Peer) -> Connection {
+        let socket = Socket {
             stream: Some(stream),
             taken: false,
-            hold: Some(worker.lifecycle().hold(Holder::Connection)),
+            hold: Some(group.lifecycle().hold(Holder::Connection)),
         };
         let usage = SpinLock::new(Usage::new(clock::now()));
         Connection(Arc::new(Self {
-            worker: worker.clone(),
+            group: group.clone(),
             peer,
-            wire: SpinLock::new(wire),
+            socket: Mutex::new(socket),
             usage,
             task: OnceLock::new(),
             unflushed: AtomicBool::new(false),
             runs_handlers: AtomicBool::new(false),
-            heard: AtomicBool::new(false),
+            bytes_read: AtomicBool::new(false),
+            has_broken: AtomicBool::new(false),
+            closed_by_drain: AtomicBool::new(false),
         }))
     }
 
     /// Starts `header_timeout` if what was last read has not become a request.
     #[inline]
-    pub(super) fn note_heard(&self) {
-        if self.heard.load(Ordering::Relaxed) {
-            self.heard.store(false, Ordering::Relaxed);
-            self.usage.lock().heard(clock::now);
+    pub(super) fn note_bytes_read(&self) {
+        if self.bytes_read.load(Ordering::Relaxed) {
+            self.bytes_read.store(false, Ordering::Relaxed);
+            self.usage.lock().bytes_read(clock::now);
         }
     }
 
@@ -92,10 +102,10 @@ impl ConnState {
 
     /// If the socket outlives HTTP it has been upgraded, and is waited for as a subscriber is.
     pub(super) fn leave_http(&self) {
-        let mut wire = self.wire.lock();
-        let upgraded = wire.stream.is_some().then(|| self.worker.lifecycle().hold(Holder::Subscriber));
-        let _released = std::mem::replace(&mut wire.hold, upgraded);
-        drop(wire);
+        let mut socket = self.socket.lock();
+        let upgraded = socket.stream.is_some().then(|| self.group.lifecycle().hold(Holder::Subscriber));
+        let _released = std::mem::replace(&mut socket.hold, upgraded);
+        drop(socket);
     }
 }
 
@@ -107,6 +117,13 @@ impl Socket {
             let _ = rustix::net::shutdown(stream.as_fd(), rustix::net::Shutdown::Write);
         }
         self.taken = true;
+    }
+
+    /// Closes the connection with a reset, for a body whose end only the connection's end would mark.
+    pub(super) fn reset(&mut self) {
+        if let Some(stream) = self.stream.take() {
+            let _ = rustix::net::sockopt::set_socket_linger(stream.as_fd(), Some(std::time::Duration::ZERO));
+        }
     }
 
     fn io<T>(
@@ -134,9 +151,9 @@ impl Connection {
         &self,
         poll: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<io::Result<T>>,
     ) -> Poll<io::Result<T>> {
-        let mut wire = self.0.wire.lock();
+        let mut socket = self.0.socket.lock();
         self.0.set_unflushed(true);
-        wire.io(poll)
+        socket.io(poll)
     }
 }
 
@@ -147,9 +164,9 @@ impl AsyncRead for Connection {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let before = buffer.filled().len();
-        let polled = self.0.wire.lock().io(|stream| stream.poll_read(cx, buffer));
+        let polled = self.0.socket.lock().io(|stream| stream.poll_read(cx, buffer));
         if buffer.filled().len() > before {
-            self.0.heard.store(true, Ordering::Relaxed);
+            self.0.bytes_read.store(true, Ordering::Relaxed);
         }
         polled
     }
@@ -183,15 +200,15 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.wire.lock().io(|stream| stream.poll_shutdown(cx))
+        self.0.socket.lock().io(|stream| stream.poll_shutdown(cx))
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
-        let mut wire = self.0.wire.lock();
-        let _closed = (wire.stream.take(), wire.hold.take());
-        drop(wire);
+        let mut socket = self.0.socket.lock();
+        let _closed = (socket.stream.take(), socket.hold.take());
+        drop(socket);
     }
 }
 

@@ -13,7 +13,7 @@ use std::{
 };
 
 use axum::{Router, body::Body, extract::ConnectInfo};
-use http::{Extensions, Request, Response, StatusCode};
+use http::{Request, Response, StatusCode};
 use hyper::body::{Body as _, Incoming};
 use hyper_util::{rt::TokioIo, server::conn::auto};
 use tokio::{
@@ -28,7 +28,7 @@ use super::{
     detached::Streams,
     exchange::Exchange,
     response::{Responding, Sending},
-    routes::{Handler, Lease, Routes},
+    routes::{Dispatch, Routes},
 };
 use crate::{
     lifecycle::phase::Phase,
@@ -53,11 +53,11 @@ impl Wrap {
     {
         let wrap = Arc::new(wrap);
         Self(Arc::new(move |shared, connection| {
-            let (wrap, line) = (wrap.clone(), connection.0.clone());
+            let (wrap, conn) = (wrap.clone(), connection.0.clone());
             Box::pin(async move {
-                let wrapped = drive(&line, shared.limits, pin!(wrap(connection)), |_| {}).await;
+                let wrapped = drive(&conn, shared.limits, pin!(wrap(connection)), |_| {}).await;
                 if let Some(Ok(io)) = wrapped {
-                    serve(shared, line, io).await;
+                    serve(shared, conn, io).await;
                 }
             })
         }))
@@ -66,7 +66,7 @@ impl Wrap {
 
 /// What all of a worker's connections use.
 pub(super) struct Shared {
-    worker: Arc<RequestGroup>,
+    group: Arc<RequestGroup>,
     router: Router,
     routes: Arc<Routes>,
     wrap: Option<Wrap>,
@@ -75,22 +75,22 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(worker: Arc<RequestGroup>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
+    pub(super) fn new(group: Arc<RequestGroup>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
         let mut http = auto::Builder::new(Streams);
         // hyper's own header timeout sets a timer for each request, and also closes idle connections.
         http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
         http.http2().enable_connect_protocol().max_header_list_size(LARGEST_HEAD as u32);
         let limits = Limits {
-            header: clock::limit(worker.settings().header_timeout),
-            idle: clock::limit(worker.settings().idle_timeout),
+            header: clock::limit(group.settings().header_timeout),
+            idle: clock::limit(group.settings().idle_timeout),
         };
-        Self { worker, router, routes: Arc::new(routes), wrap, http, limits }
+        Self { group, router, routes: Arc::new(routes), wrap, http, limits }
     }
 }
 
 pub(super) fn start(shared: &Arc<Shared>, stream: Box<dyn Stream>, address: Option<SocketAddr>) {
     let connection = ConnState::open(
-        &shared.worker,
+        &shared.group,
         stream,
         Peer { address, secure: shared.wrap.is_some(), ..Peer::default() },
     );
@@ -102,61 +102,65 @@ pub(super) fn start(shared: &Arc<Shared>, stream: Box<dyn Stream>, address: Opti
 
 async fn serve(
     shared: Arc<Shared>,
-    line: Arc<ConnState>,
+    conn: Arc<ConnState>,
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) {
     let requests = Requests {
         router: RefCell::new(shared.router.clone()),
         routes: Arc::new(shared.routes.clone()),
-        line: line.clone(),
-        extensions: extensions(line.peer.address),
+        conn: conn.clone(),
     };
     {
         let http = pin!(shared.http.serve_connection_with_upgrades(TokioIo::new(io), requests));
-        drive(&line, shared.limits, http, |http| http.graceful_shutdown()).await;
+        drive(&conn, shared.limits, http, |http| http.graceful_shutdown()).await;
     }
-    line.leave_http();
+    conn.leave_http();
 }
 
-/// Polls `work` until it ends, or the connection is to be closed. `wind` says that no more requests are taken.
+/// Polls `work` until it ends, or the connection is to be closed. `shut_down` says that no more requests are taken.
 async fn drive<F: Future>(
-    line: &Arc<ConnState>,
+    conn: &Arc<ConnState>,
     limits: Limits,
     mut work: Pin<&mut F>,
-    wind: fn(Pin<&mut F>),
+    shut_down: fn(Pin<&mut F>),
 ) -> Option<F::Output> {
     let mut timer = pin!(tokio::time::sleep(Duration::from_secs(3600)));
     // Unconstrained: a poll that tokio's budget turned away would not be repeated, and leave no waker.
-    let mut draining = pin!(unconstrained(line.worker.lifecycle().reached(Phase::Draining)));
-    let mut exiting = pin!(line.worker.lifecycle().reached(Phase::Exiting));
-    let (mut drain, mut wound, mut relay) = (None, false, None);
+    let mut draining = pin!(unconstrained(conn.group.lifecycle().reached(Phase::Draining)));
+    let mut exiting = pin!(conn.group.lifecycle().reached(Phase::Exiting));
+    let (mut drain, mut shutting_down, mut relay) = (None, false, None);
     poll_fn(|cx| {
         let first = relay.is_none();
         let relay = relay.get_or_insert_with(|| {
-            line.task.get_or_init(|| cx.waker().clone());
+            conn.task.get_or_init(|| cx.waker().clone());
             Waker::from(Arc::new(Relay(cx.waker().clone())))
         });
-        let direct = line.runs_handlers.load(Ordering::Relaxed);
+        let direct = conn.runs_handlers.load(Ordering::Relaxed);
         let mut relayed = Context::from_waker(if direct { cx.waker() } else { relay });
         if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
             return Poll::Ready(Some(output));
         }
-        line.note_heard();
+        conn.note_bytes_read();
         // A task's waker never changes, so the rest is polled only when it has something to say.
-        if !(first || timer.is_elapsed() || line.worker.lifecycle().is_draining()) {
+        if !(first
+            || timer.is_elapsed()
+            || conn.has_broken.load(Ordering::Relaxed)
+            || conn.group.lifecycle().is_draining())
+        {
             return Poll::Pending;
         }
         let now = clock::now();
         if drain.is_none() && draining.as_mut().poll(cx).is_ready() {
-            let left = line.worker.lifecycle().state().notice_left();
+            let left = conn.group.lifecycle().state().notice_left();
             drain = Some(Drain { since: now, notice_until: now + clock::nanos(left) });
         }
         if drain.is_some() && exiting.as_mut().poll(cx).is_ready() {
+            conn.closed_by_drain.store(true, Ordering::Relaxed);
             return Poll::Ready(None);
         }
-        let decision = line.usage.lock().decide(now, line.is_unflushed(), limits, drain);
-        if !matches!(decision, Decision::Serve(_)) && !std::mem::replace(&mut wound, true) {
-            wind(work.as_mut());
+        let decision = conn.usage.lock().decide(now, conn.is_unflushed(), limits, drain);
+        if !matches!(decision, Decision::Serve(_)) && !std::mem::replace(&mut shutting_down, true) {
+            shut_down(work.as_mut());
             if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
                 return Poll::Ready(Some(output));
             }
@@ -164,7 +168,10 @@ async fn drive<F: Future>(
             cx.waker().wake_by_ref();
             return Poll::Pending;
         }
-        let (Decision::Serve(again) | Decision::Wind(again)) = decision else { return Poll::Ready(None) };
+        let (Decision::Serve(again) | Decision::Shutdown(again)) = decision else {
+            conn.closed_by_drain.store(drain.is_some(), Ordering::Relaxed);
+            return Poll::Ready(None);
+        };
         let wait = Duration::from_nanos(if again == NEVER { 3600 * clock::SECOND } else { again - now });
         timer.as_mut().reset(tokio::time::Instant::now() + wait);
         if pin!(unconstrained(timer.as_mut())).poll(cx).is_ready() {
@@ -187,7 +194,7 @@ impl Wake for Relay {
         self.0.wake_by_ref();
         // tokio keeps the task that was woken last where no other thread can take it (tokio#4941).
         // An empty one pushes ours out of there.
-        if RequestHandle::current().is_some() {
+        if RequestHandle::innermost().is_some() {
             drop(tokio::runtime::Handle::try_current().map(|runtime| runtime.spawn(async {})));
         }
     }
@@ -196,25 +203,8 @@ impl Wake for Relay {
 struct Requests {
     /// A clone of the router for each connection, because calling it takes `&mut`.
     router: RefCell<Router>,
-    routes: Lease,
-    line: Arc<ConnState>,
-    extensions: Extensions,
-}
-
-/// What each request of a connection starts with, in a map that has room for what axum adds.
-fn extensions(peer: Option<SocketAddr>) -> Extensions {
-    #[derive(Clone)]
-    struct Room<const N: u8>;
-
-    let mut extensions = Extensions::new();
-    if let Some(address) = peer {
-        extensions.insert(ConnectInfo(address));
-        // A map has no other way to reserve, and growing it would cost each request more than the insert.
-        let _ = (extensions.insert(Room::<0>), extensions.insert(Room::<1>), extensions.insert(Room::<2>));
-        let _ =
-            (extensions.remove::<Room<0>>(), extensions.remove::<Room<1>>(), extensions.remove::<Room<2>>());
-    }
-    extensions
+    routes: Arc<Arc<Routes>>,
+    conn: Arc<ConnState>,
 }
 
 /// hyper's limit for HTTP/1 lets through what arrives in the same read as the limit is passed.
@@ -230,17 +220,18 @@ impl hyper::service::Service<Request<Incoming>> for Requests {
 
     #[inline]
     fn call(&self, mut request: Request<Incoming>) -> Responding {
-        let token = Exchange::begin(&self.line, &request);
-        self.line.runs_handlers.store(!token.0.is_apart(), Ordering::Relaxed);
+        let token = Exchange::begin(&self.conn, &request);
+        self.conn.runs_handlers.store(!token.0.is_detached(), Ordering::Relaxed);
         if !token.0.http2 && is_too_large(&request) {
             return Responding::refusal(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, token);
         }
-        // The usual request has none of its own, and then this is a move.
-        request.extensions_mut().extend(self.extensions.clone());
+        if let Some(address) = self.conn.peer.address {
+            request.extensions_mut().insert(ConnectInfo(address));
+        }
+        request.extensions_mut().insert(Dispatch { routes: self.routes.clone(), responder: token.0.clone() });
         // An empty body needs no box, and on HTTP/2 no lock that the connection shares.
         let has_body = !request.body().is_end_stream();
         let request = request.map(|body| if has_body { Body::new(body) } else { Body::empty() });
-        let route = self.router.borrow_mut().call(request);
-        Responding::new(Handler { route, start: Some((self.routes.clone(), token.0.clone())) }, token)
+        Responding::new(self.router.borrow_mut().call(request), token)
     }
 }

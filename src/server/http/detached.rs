@@ -5,6 +5,7 @@
 
 use std::{
     cell::Cell,
+    future::poll_fn,
     pin::Pin,
     sync::Arc,
     task::{Context, Poll},
@@ -12,12 +13,16 @@ use std::{
 
 use axum::body::Body;
 use pin_project::{pin_project, pinned_drop};
+use tokio::task::JoinHandle;
 
 use super::{
     exchange::{Exchange, StreamFuture},
     routes::Handler,
 };
-use crate::{note::Cause, request::reply::Verdict};
+use crate::{
+    note::Cause,
+    request::reply::{Protocol, Verdict},
+};
 
 #[pin_project(PinnedDrop)]
 pub(super) struct DetachedHandler {
@@ -54,7 +59,7 @@ impl Future for DetachedHandler {
             if stream.as_mut().poll(cx).is_ready() {
                 return Poll::Ready(());
             }
-            this.exchange.rest_stream(stream);
+            this.exchange.park_stream(stream);
         }
         Poll::Pending
     }
@@ -69,36 +74,62 @@ impl PinnedDrop for DetachedHandler {
         }
         // The layer answers a handler's panic. This is for one outside it, as in a destructor.
         if self.exchange.is_awaited() {
-            let response = Verdict { cause: Cause::Panic, upload: false, grpc: false }.response(None);
+            let response =
+                Verdict { cause: Cause::Panic, upload: false, protocol: Protocol::Http }.response(None, &[]);
             self.exchange.leave(response.map(Body::from));
         }
     }
 }
 
-thread_local! {
-    static STAGED: Cell<Option<DetachedHandler>> = const { Cell::new(None) };
+enum Offer {
+    None,
+    /// An HTTP/2 stream's task is in its first poll, and would run the stream's handler.
+    Open,
+    Taken(DetachedHandler),
 }
 
-/// Starts HTTP/2 streams. hyper hands each over right after calling the service for it.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Streams;
+thread_local! {
+    /// hyper gives no way to pass a value from a stream's task to the future inside it.
+    static OFFER: Cell<Offer> = const { Cell::new(Offer::None) };
+}
 
-impl Streams {
-    /// Keeps `handler` for the stream that comes next.
-    pub(super) fn stage(handler: DetachedHandler) {
-        STAGED.set(Some(handler));
+impl DetachedHandler {
+    /// Runs the handler in the task of the stream that is calling, or else in a task of its own, which is returned.
+    pub(super) fn start(self) -> Option<JoinHandle<()>> {
+        match OFFER.replace(Offer::None) {
+            Offer::Open => {
+                OFFER.set(Offer::Taken(self));
+                None
+            }
+            other => {
+                OFFER.set(other);
+                Some(tokio::spawn(self))
+            }
+        }
     }
 }
 
+/// Starts HTTP/2 streams.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Streams;
+
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        match STAGED.take() {
-            Some(handler) => {
-                handler.exchange.rest_stream(Box::pin(stream));
-                tokio::spawn(handler)
+        let mut stream: StreamFuture = Box::pin(stream);
+        tokio::spawn(async move {
+            let first_poll = poll_fn(|cx| {
+                OFFER.set(Offer::Open);
+                Poll::Ready((stream.as_mut().poll(cx), OFFER.replace(Offer::None)))
+            });
+            match first_poll.await {
+                (Poll::Ready(()), _) => {}
+                (Poll::Pending, Offer::Taken(handler)) => {
+                    handler.exchange.park_stream(stream);
+                    handler.await;
+                }
+                // Such as the other half of an upgraded stream.
+                (Poll::Pending, _) => stream.await,
             }
-            // The other half of an upgraded stream.
-            None => tokio::spawn(stream),
-        };
+        });
     }
 }

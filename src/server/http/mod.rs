@@ -62,11 +62,12 @@ pub(crate) async fn accept(
     rules: Rules,
     wrap: Option<Wrap>,
 ) {
-    let state = worker.group().clone();
-    let (router, routes) = Routes::of(app, TimeoutLayer::with_rules(worker, rules));
-    let shared = Arc::new(Shared::new(state.clone(), router, routes, wrap));
-    let mut draining = pin!(state.lifecycle().reached(Phase::Draining));
-    state.lifecycle().handle(Event::Booted);
+    let (group, lifecycle) = (worker.group().clone(), worker.lifecycle().clone());
+    let layer = TimeoutLayer::with_rules(worker, rules);
+    let (router, routes) = Routes::of(app, layer, group.settings().generate_request_id);
+    let shared = Arc::new(Shared::new(group.clone(), router, routes, wrap));
+    let mut draining = pin!(lifecycle.reached(Phase::Draining));
+    lifecycle.handle(Event::Booted);
     loop {
         tokio::select! {
             biased;
@@ -75,12 +76,11 @@ pub(crate) async fn accept(
         }
     }
     // With no successor to accept them, the connections that the kernel has completed would be reset.
-    let heirless = {
-        let life = state.lifecycle().state();
-        !life.is_relieved() && (!state.is_supervised() || life.stop().is_some())
-    };
-    for (stream, peer) in listener.into_waiting().take(if heirless { LAST_ACCEPTS } else { 0 }) {
-        connection::start(&shared, stream, peer);
+    let state = lifecycle.state();
+    if !state.is_relieved() && (!group.is_supervised() || state.stop().is_some()) {
+        for (stream, peer) in listener.into_waiting().take(LAST_ACCEPTS) {
+            connection::start(&shared, stream, peer);
+        }
     }
-    state.lifecycle().handle(Event::Drained);
+    lifecycle.handle(Event::Drained);
 }

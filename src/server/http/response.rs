@@ -12,23 +12,19 @@ use http::{HeaderValue, Response, StatusCode, header};
 use http_body::{Frame, SizeHint};
 use tokio::task::JoinHandle;
 
-use super::{
-    detached::{DetachedHandler, Streams},
-    exchange::Token,
-    routes::Handler,
-};
+use super::{detached::DetachedHandler, exchange::OpenExchange, routes::Handler};
 
 pub(super) struct Responding {
     handler: Place,
-    token: Option<Token>,
+    token: Option<OpenExchange>,
 }
 
 enum Place {
+    /// Not polled before hyper asks, which may yet find the client gone, or be unable to answer because
+    /// the client has not read an earlier response.
     Here(Box<Handler>),
     /// With its task, unless it shares the stream's.
-    DetachedHandler {
-        _task: Option<Task>,
-    },
+    Detached { _task: Option<Task> },
 }
 
 /// Cancels the handler when the client leaves, as dropping its future would.
@@ -41,27 +37,14 @@ impl Drop for Task {
 }
 
 impl Responding {
-    #[inline(always)]
-    pub(super) fn new(handler: Handler, token: Token) -> Self {
-        let exchange = &token.0;
-        let handler = if exchange.http2 {
-            Streams::stage(DetachedHandler::new(handler, exchange.clone()));
-            Place::DetachedHandler { _task: None }
-        } else if exchange.is_apart() {
-            Place::DetachedHandler {
-                _task: Some(Task(tokio::spawn(DetachedHandler::new(handler, exchange.clone())))),
-            }
-        } else {
-            // Not polled before hyper asks. It may yet find the client gone, or be unable to answer
-            // because the client has not read an earlier response.
-            Place::Here(Box::new(handler))
-        };
-        Self { handler, token: Some(token) }
+    #[inline]
+    pub(super) fn new(handler: Handler, token: OpenExchange) -> Self {
+        Self { handler: Place::Here(Box::new(handler)), token: Some(token) }
     }
 
-    pub(super) fn refusal(status: StatusCode, token: Token) -> Self {
+    pub(super) fn refusal(status: StatusCode, token: OpenExchange) -> Self {
         token.0.leave(status.into_response());
-        Self { handler: Place::DetachedHandler { _task: None }, token: Some(token) }
+        Self { handler: Place::Detached { _task: None }, token: Some(token) }
     }
 }
 
@@ -72,16 +55,24 @@ impl Future for Responding {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
         let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
+        if exchange.is_detached()
+            && matches!(this.handler, Place::Here(_))
+            && let Place::Here(handler) =
+                std::mem::replace(&mut this.handler, Place::Detached { _task: None })
+        {
+            this.handler =
+                Place::Detached { _task: DetachedHandler::new(*handler, exchange.clone()).start().map(Task) };
+        }
         let Ok(mut response) = match &mut this.handler {
             Place::Here(handler) => ready!(Pin::new(handler).poll(cx)),
-            Place::DetachedHandler { .. } => match exchange.left_response(cx.waker()) {
+            Place::Detached { .. } => match exchange.left_response(cx.waker()) {
                 Some(response) => Ok(response),
                 None => return Poll::Pending,
             },
         };
         exchange.respond(response.status());
         let status = response.status();
-        let last = exchange.line.worker.lifecycle().is_draining() || status == StatusCode::REQUEST_TIMEOUT;
+        let last = exchange.conn.group.lifecycle().is_draining() || status == StatusCode::REQUEST_TIMEOUT;
         if last && !exchange.http2 && status != StatusCode::SWITCHING_PROTOCOLS {
             response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
         }
@@ -92,7 +83,7 @@ impl Future for Responding {
 
 pub(super) struct Sending {
     body: Body,
-    token: Token,
+    token: OpenExchange,
 }
 
 impl http_body::Body for Sending {
@@ -104,6 +95,9 @@ impl http_body::Body for Sending {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Chunk>, axum::Error>>> {
         let polled = Pin::new(&mut self.body).poll_frame(cx);
+        if matches!(polled, Poll::Ready(Some(Err(_)))) {
+            self.token.0.body_failed();
+        }
         polled.map_ok(|frame| {
             frame.map_data(|bytes| Chunk { bytes, _token: self.token.0.http2.then(|| self.token.clone()) })
         })
@@ -122,7 +116,7 @@ impl Drop for Sending {
     fn drop(&mut self) {
         // hyper has the end of the response in its buffer, or is about to.
         if !self.token.0.http2 {
-            self.token.0.line.set_unflushed(true);
+            self.token.0.conn.set_unflushed(true);
         }
     }
 }
@@ -130,7 +124,7 @@ impl Drop for Sending {
 /// HTTP/2 holds a body's bytes back for flow control, long after it has dropped the body.
 pub(super) struct Chunk {
     bytes: Bytes,
-    _token: Option<Token>,
+    _token: Option<OpenExchange>,
 }
 
 impl Buf for Chunk {

@@ -4,10 +4,9 @@
 //! again. So the router gets only a number for each route, and every thread keeps the routes it uses.
 
 use std::{
-    cell::{Cell, RefCell},
+    cell::RefCell,
     convert::Infallible,
     mem,
-    pin::Pin,
     sync::Arc,
     task::{Context, Poll},
 };
@@ -18,23 +17,39 @@ use axum::{
     response::Response,
     routing::{Route, future::RouteFuture},
 };
+use http::HeaderValue;
 use thread_local::ThreadLocal;
 use tower_layer::layer_fn;
 use tower_service::Service;
 
-use super::exchange::Exchange;
-use crate::{ResponseFuture, TimeoutLayer, util::sync::Mutex};
+use crate::{
+    request::{RequestHandle, Responder, reply::REQUEST_ID},
+    timeout::{ResponseFuture, TimeoutLayer},
+    util::sync::Mutex,
+};
+
+/// The router's future.
+pub(super) type Handler = RouteFuture<Infallible>;
 
 pub(super) struct Routes {
     layer: TimeoutLayer,
+    generates_ids: bool,
     all: Vec<Route>,
     /// Calling a route takes `&mut`.
     used: ThreadLocal<RefCell<Vec<Option<Route>>>>,
 }
 
+/// What a route needs to start a request, which brings it through the router as an extension.
+#[derive(Clone)]
+pub(super) struct Dispatch {
+    /// The outer count is the connection's, so that requests do not write to one that every thread shares.
+    pub(super) routes: Arc<Arc<Routes>>,
+    pub(super) responder: Arc<dyn Responder>,
+}
+
 impl Routes {
-    /// Takes the routes out of `app`. The router that is left must be polled through a [`Handler`].
-    pub(super) fn of(app: Router, layer: TimeoutLayer) -> (Router, Self) {
+    /// Takes the routes out of `app`. The router that is left needs a [`Dispatch`] in each request.
+    pub(super) fn of(app: Router, layer: TimeoutLayer, generates_ids: bool) -> (Router, Self) {
         let all = Arc::new(Mutex::new(Vec::new()));
         let numbered = all.clone();
         let number = layer_fn(move |route: Route| {
@@ -45,22 +60,31 @@ impl Routes {
         // `with_state` makes axum build every route now, and not for each request.
         let router = app.layer(number).with_state(());
         let all = mem::take(&mut *all.lock());
-        (router, Self { layer, all, used: ThreadLocal::new() })
+        (router, Self { layer, generates_ids, all, used: ThreadLocal::new() })
     }
 
     #[inline]
-    fn call(&self, number: usize, request: Request) -> RouteFuture<Infallible> {
+    fn call(&self, number: usize, mut request: Request) -> RouteFuture<Infallible> {
+        if self.generates_ids {
+            give_id(&mut request);
+        }
         let mut used = self.used.get_or(|| vec![None; self.all.len()].into()).borrow_mut();
         used[number].get_or_insert_with(|| self.all[number].clone()).call(request)
     }
 }
 
-/// A connection's share in the routes, so that its requests do not write to a count that every thread shares.
-pub(super) type Lease = Arc<Arc<Routes>>;
-
-thread_local! {
-    /// What a route needs to start a request. A request extension would cost an allocation.
-    static STARTING: Cell<Option<(Lease, Arc<Exchange>)>> = const { Cell::new(None) };
+/// Gives a request that has no id a random UUID. An id that middleware further in made up could not be seen
+/// from here, while such middleware keeps one that is there.
+fn give_id(request: &mut Request) {
+    if let http::header::Entry::Vacant(header) = request.headers_mut().entry(REQUEST_ID) {
+        let mut text = [0; uuid::fmt::Hyphenated::LENGTH];
+        let id = uuid::Builder::from_random_bytes(fastrand::u128(..).to_ne_bytes()).into_uuid();
+        let id = id.hyphenated().encode_lower(&mut text);
+        header.insert(HeaderValue::from_str(id).expect("a UUID is a valid header value"));
+        if let Some(running) = RequestHandle::innermost() {
+            running.with(|entry| entry.learn("", id.as_bytes()));
+        }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -76,29 +100,9 @@ impl Service<Request> for Numbered {
     }
 
     #[inline]
-    fn call(&mut self, request: Request) -> Self::Future {
-        let (routes, exchange) =
-            STARTING.take().expect("a router calls one route, in its future's first poll");
-        routes.layer.serve(request, exchange, |request| routes.call(self.0, request))
-    }
-}
-
-/// The router's future.
-pub(super) struct Handler {
-    pub(super) route: RouteFuture<Infallible>,
-    /// Until the first poll.
-    pub(super) start: Option<(Lease, Arc<Exchange>)>,
-}
-
-impl Future for Handler {
-    type Output = Result<Response, Infallible>;
-
-    #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let this = self.get_mut();
-        if let Some(start) = this.start.take() {
-            STARTING.set(Some(start));
-        }
-        Pin::new(&mut this.route).poll(cx)
+    fn call(&mut self, mut request: Request) -> Self::Future {
+        let Dispatch { routes, responder } =
+            request.extensions_mut().remove().expect("the connection gives every request its dispatch");
+        routes.layer.serve(request, responder, |request| routes.call(self.0, request))
     }
 }

@@ -31,7 +31,6 @@ cfg_select! {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct ThreadId(u32);
 
-#[allow(dead_code)]
 impl ThreadId {
     /// Never zero, and safe in a signal handler. All threads have the same id where there are no snapshots.
     pub(crate) fn current() -> Self {
@@ -53,17 +52,5 @@ impl ThreadId {
     /// a moment.
     pub(crate) fn peek(self) -> Option<Vec<usize>> {
         Snapshot::peek(self)
-    }
-
-    /// The main thread, and the threads that carry tokio's default name.
-    pub(crate) fn of_runtimes() -> Vec<Self> {
-        let tasks = std::fs::read_dir("/proc/self/task").into_iter().flatten().flatten();
-        tasks
-            .filter_map(|task| {
-                let id: u32 = task.file_name().to_str()?.parse().ok()?;
-                let name = std::fs::read(task.path().join("comm")).ok()?;
-                (name.starts_with(b"tokio-") || id == std::process::id()).then_some(Self(id))
-            })
-            .collect()
     }
 }

@@ -50,9 +50,11 @@ impl Notice {
     }
 
     fn for_request(watching: bool) -> Option<Self> {
-        let (lifecycle, answerer) = RequestHandle::current()?
-            .with(|entry| (entry.worker().lifecycle().clone(), entry.answerer.clone()))?;
-        answerer.iter().for_each(|answerer| answerer.subscribe(watching));
+        let (lifecycle, responder) = RequestHandle::innermost()?
+            .with(|entry| (entry.group().lifecycle().clone(), entry.responder().cloned()))?;
+        if let Some(responder) = responder {
+            responder.subscribe(watching);
+        }
         Some(Self::of(lifecycle))
     }
 

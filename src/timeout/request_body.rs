@@ -14,27 +14,32 @@ use http_body_util::{
 };
 use pin_project::pin_project;
 
-use crate::request::RequestHandle;
+use self::sealed::Sealed;
+use crate::request::{RequestHandle, state::Event};
+
+mod sealed {
+    pub trait Sealed {}
+}
 
 /// Tells a request's budget when reading its body waits.
 #[derive(Debug)]
 pub struct Meter {
-    ticket: Option<RequestHandle>,
+    request: Option<RequestHandle>,
     waiting: bool,
 }
 
 impl Meter {
-    /// Without a ticket it does nothing.
+    /// Without a request, it does nothing.
     #[inline]
-    pub(super) fn of(ticket: Option<RequestHandle>) -> Self {
-        Self { ticket, waiting: false }
+    pub(super) fn of(request: Option<RequestHandle>) -> Self {
+        Self { request, waiting: false }
     }
 
     #[inline]
     fn set_waiting(&mut self, waiting: bool) {
-        if let Some(ticket) = self.ticket.filter(|_| self.waiting != waiting) {
+        if let Some(request) = self.request.filter(|_| self.waiting != waiting) {
             self.waiting = waiting;
-            ticket.set_waiting(waiting);
+            request.with(|entry| entry.handle(Event::Uploading(waiting)));
         }
     }
 }
@@ -92,12 +97,12 @@ impl<B: Body> Body for RequestBody<B> {
 /// A request body that the layer can meter.
 ///
 /// The bodies of axum and tonic, boxed bodies and bodies in memory keep their type, so middleware
-/// behind the layer is not affected. hyper's `Incoming` becomes a [`RequestBody`].
+/// behind the layer is not affected. hyper's `Incoming` becomes a [`RequestBody`]. The trait is sealed.
 #[diagnostic::on_unimplemented(
     message = "lastwords cannot tell how long a `{Self}` waits for its client",
     note = "wrap the body in `lastwords::RequestBody::new` before the layer, or use `TimeoutLayer::keep_body`"
 )]
-pub trait Metered: Sized {
+pub trait Metered: Sized + Sealed {
     /// The body that the inner service gets.
     type Output;
 
@@ -113,6 +118,9 @@ pub trait Metered: Sized {
 macro_rules! keeps_its_type {
     ($($(#[$only:meta])* [$($generics:tt)*] $type:ty $(, $boxed:expr)?;)*) => {$(
         $(#[$only])*
+        impl<$($generics)*> Sealed for $type {}
+
+        $(#[$only])*
         impl<$($generics)*> Metered for $type {
             type Output = Self;
 
@@ -125,7 +133,7 @@ macro_rules! keeps_its_type {
                 *self = $boxed(RequestBody { inner: mem::take(self), meter });
             })?
 
-            #[inline(always)]
+            #[inline]
             fn wrap(request: Request<Self>, _: Meter) -> Request<Self> {
                 request
             }
@@ -146,6 +154,13 @@ keeps_its_type! {
 }
 
 #[cfg(feature = "hyper")]
+impl Sealed for hyper::body::Incoming {}
+impl<B> Sealed for RequestBody<B> {}
+impl Sealed for () {}
+impl Sealed for MeterBody {}
+impl Sealed for KeepBody {}
+
+#[cfg(feature = "hyper")]
 impl Metered for hyper::body::Incoming {
     type Output = RequestBody<Self>;
 
@@ -154,7 +169,7 @@ impl Metered for hyper::body::Incoming {
         !self.is_end_stream()
     }
 
-    #[inline(always)]
+    #[inline]
     fn wrap(request: Request<Self>, meter: Meter) -> Request<RequestBody<Self>> {
         request.map(|inner| RequestBody { inner, meter })
     }
@@ -170,12 +185,12 @@ impl<B: Body> Metered for RequestBody<B> {
 
     fn meter(&mut self, meter: Meter) {
         // The outermost layer has the request.
-        if self.meter.ticket.is_none() {
+        if self.meter.request.is_none() {
             self.meter = meter;
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn wrap(request: Request<Self>, _: Meter) -> Request<Self> {
         request
     }
@@ -189,7 +204,7 @@ impl Metered for () {
         false
     }
 
-    #[inline(always)]
+    #[inline]
     fn wrap(request: Request<()>, _: Meter) -> Request<()> {
         request
     }
@@ -205,16 +220,22 @@ pub struct MeterBody;
 #[non_exhaustive]
 pub struct KeepBody;
 
-pub trait Mode<B> {
+/// How a layer treats a request body of type `B`: [`MeterBody`] or [`KeepBody`]. The trait is sealed.
+pub trait BodyMode<B>: Sealed {
+    /// The body that the inner service gets.
     type Body;
-    const METERS: bool;
 
+    #[doc(hidden)]
+    const METERS: bool;
+    #[doc(hidden)]
     fn is_pending(body: &B) -> bool;
+    #[doc(hidden)]
     fn meter(_: &mut B, _: Meter) {}
+    #[doc(hidden)]
     fn wrap(request: Request<B>, meter: Meter) -> Request<Self::Body>;
 }
 
-impl<B: Metered> Mode<B> for MeterBody {
+impl<B: Metered> BodyMode<B> for MeterBody {
     type Body = B::Output;
     const METERS: bool = true;
 
@@ -228,13 +249,13 @@ impl<B: Metered> Mode<B> for MeterBody {
         body.meter(meter);
     }
 
-    #[inline(always)]
+    #[inline]
     fn wrap(request: Request<B>, meter: Meter) -> Request<B::Output> {
         B::wrap(request, meter)
     }
 }
 
-impl<B: Body> Mode<B> for KeepBody {
+impl<B: Body> BodyMode<B> for KeepBody {
     type Body = B;
     const METERS: bool = false;
 

@@ -1,0 +1,198 @@
+//! Keeps a runtime serving while handlers block its threads.
+//!
+//! A poll inside `block_in_place` first hands its thread's share of the runtime to another thread, so it
+//! can block without holding up any other. That costs more than a whole request, so it is done only for
+//! the routes that have been seen to block, and for all of them while a thread is lost to a poll that
+//! was not handed over.
+
+mod reserve;
+
+use std::{
+    collections::HashMap,
+    hash::{DefaultHasher, Hash, Hasher},
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicUsize, Ordering},
+    },
+    thread::{self, ThreadId},
+};
+
+use tokio::runtime::{Handle, RuntimeFlavor};
+
+pub(super) use self::reserve::Reserve;
+use super::{entry::Entry, table::Slot, threads};
+use crate::util::{
+    clock::{Nanos, SECOND},
+    sync::Mutex,
+};
+
+/// With this many polls handed over, new requests to the routes that block are refused.
+pub(super) const MOST_BLOCKED: usize = 256;
+/// With this many, so are the requests to those routes that have begun, which may block after an `.await`.
+const MOST_WITH_BEGUN: usize = MOST_BLOCKED + 128;
+/// With this many every request is, because tokio's blocking pool has 512 threads by default.
+pub(crate) const MOST_HANDED_OVER: usize = MOST_WITH_BEGUN + 64;
+/// A route counts as one that blocks if it holds this many threads, and not for one slow poll.
+const FEWEST_FOR_REFUSAL: usize = 4;
+/// How long a route's polls are handed over after it last blocked.
+const REMEMBERED: Nanos = 10 * SECOND;
+
+/// Whether any worker hands polls over. Relaxed: a poll that misses it is one more that may block.
+static ACTIVE: AtomicBool = AtomicBool::new(false);
+
+#[inline]
+pub(super) fn is_active() -> bool {
+    ACTIVE.load(Ordering::Relaxed)
+}
+
+pub(super) fn set_active(active: bool) {
+    if is_active() != active {
+        ACTIVE.store(active, Ordering::Relaxed);
+    }
+}
+
+/// Stands for a route, a job's name or the place where a task was started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct RouteKey(u64);
+
+impl RouteKey {
+    pub(super) fn of(entry: &Entry) -> Self {
+        let mut hasher = DefaultHasher::new();
+        entry.family().task().map(|task| task.started_at).hash(&mut hasher);
+        if let Some(request) = entry.request() {
+            // A gRPC service is one route, with a path for each method.
+            request.route.filter(|_| !request.grpc).unwrap_or(request.path).hash(&mut hasher);
+        }
+        Self(hasher.finish())
+    }
+}
+
+/// A worker's defence against blocked threads.
+#[derive(Debug, Default)]
+pub(crate) struct Blocking {
+    /// Set under `serve` and `run`, to the thread that called them. That one may be in a `LocalSet`.
+    server_thread: OnceLock<ThreadId>,
+    reserve: OnceLock<Reserve>,
+    policy: Mutex<Policy>,
+    /// The polls that are inside `block_in_place`. Relaxed: a plain counter.
+    handed_over: AtomicUsize,
+}
+
+#[derive(Debug, Default)]
+struct Policy {
+    every_route: bool,
+    routes: HashMap<RouteKey, BlockingRoute>,
+}
+
+#[derive(Debug)]
+struct BlockingRoute {
+    last_seen: Nanos,
+    blocked: usize,
+}
+
+impl Blocking {
+    /// Allows polls to be handed over, if the calling runtime can do that.
+    #[cfg(feature = "serve")]
+    pub(crate) fn enable(&self) {
+        if Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+            self.server_thread.get_or_init(|| thread::current().id());
+        }
+    }
+
+    /// Keeps one of the runtime's threads back, for when all the others are blocked.
+    #[cfg(feature = "supervisor")]
+    pub(crate) fn keep_reserve(&self, runtime: &Handle) {
+        self.reserve.get_or_init(Reserve::default).park(runtime);
+    }
+
+    pub(super) fn reserve(&self) -> Option<&Reserve> {
+        self.reserve.get()
+    }
+
+    pub(super) fn is_at_limit(&self) -> bool {
+        self.handed_over.load(Ordering::Relaxed) >= MOST_BLOCKED
+    }
+
+    /// Takes the route of each blocked thread, and says whether any polls are handed over from now on.
+    pub(super) fn update(
+        &self,
+        blocked: impl Iterator<Item = RouteKey>,
+        every_route: bool,
+        now: Nanos,
+    ) -> bool {
+        if self.server_thread.get().is_none() {
+            return false;
+        }
+        let mut policy = self.policy.lock();
+        policy.every_route = every_route;
+        policy.routes.retain(|_, route| {
+            route.blocked = 0;
+            now.saturating_sub(route.last_seen) < REMEMBERED
+        });
+        for key in blocked {
+            let route = policy.routes.entry(key).or_insert(BlockingRoute { last_seen: now, blocked: 0 });
+            route.last_seen = now;
+            route.blocked += 1;
+        }
+        every_route || !policy.routes.is_empty()
+    }
+
+    fn hands_over(&self, key: RouteKey) -> bool {
+        let policy = self.policy.lock();
+        policy.every_route || policy.routes.contains_key(&key)
+    }
+}
+
+/// Whether a request or a job must be refused in place of being polled.
+#[cold]
+pub(super) fn refuses(slot: &'static Slot, first_poll: bool) -> bool {
+    slot.with(|entry| {
+        let blocking = entry.group().blocking();
+        let handed_over = blocking.handed_over.load(Ordering::Relaxed);
+        if entry.state().kind().is_task()
+            || handed_over < if first_poll { MOST_BLOCKED } else { MOST_WITH_BEGUN }
+        {
+            return false;
+        }
+        let policy = blocking.policy.lock();
+        handed_over >= MOST_HANDED_OVER
+            || policy
+                .routes
+                .get(&RouteKey::of(entry))
+                .is_some_and(|route| route.blocked >= FEWEST_FOR_REFUSAL)
+    })
+}
+
+/// Runs `work`, handed over if its route calls for that. It is told whether it was.
+#[cold]
+pub(super) fn run<T>(slot: &'static Slot, work: impl FnOnce(bool) -> T) -> T {
+    // A poll inside another's goes by that one.
+    if threads::current().is_some() {
+        return work(false);
+    }
+    let (group, key) = slot.with(|entry| (entry.group().clone(), RouteKey::of(entry)));
+    let blocking = group.blocking();
+    let on_own_runtime = Handle::try_current().ok().map(|current| current.id())
+        == group.runtime().map(Handle::id)
+        && blocking.server_thread.get().is_some_and(|id| *id != thread::current().id());
+    if !(on_own_runtime && blocking.hands_over(key)) {
+        return work(false);
+    }
+    let mut work = Some(work);
+    let mut run_once = |handed_over| work.take().expect("the work is run once")(handed_over);
+    blocking.handed_over.fetch_add(1, Ordering::Relaxed);
+    // `work` catches its own panics. tokio's comes before the call, in a `LocalSet`, which it has no way to ask about.
+    let ran = catch_unwind(AssertUnwindSafe(|| block_in_place(|| run_once(true))));
+    blocking.handed_over.fetch_sub(1, Ordering::Relaxed);
+    ran.unwrap_or_else(|_| run_once(false))
+}
+
+#[cfg(feature = "serve")]
+use tokio::task::block_in_place;
+
+/// Without a server, nothing is ever handed over.
+#[cfg(not(feature = "serve"))]
+fn block_in_place<T>(work: impl FnOnce() -> T) -> T {
+    work()
+}

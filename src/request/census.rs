@@ -1,0 +1,124 @@
+//! Everything that a worker has in flight, grouped by stack. Locks and pools keep no owner, but the
+//! holder is nearly always among these.
+
+use std::{
+    collections::HashMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use super::{RequestHandle, entry::Entry, group::RequestGroup, state::Kind, table};
+use crate::{
+    note::{
+        RequestInfo, TraceIds,
+        stack::{Position, Sighted},
+    },
+    sys::snapshot::ThreadId,
+    util::clock::Nanos,
+};
+
+/// A census is used again for this many times as long as it took, which bounds its share of a processor.
+const REUSE: u32 = 100;
+
+#[derive(Debug)]
+pub(crate) struct Census {
+    groups: Vec<Group>,
+    /// The threads that were running an entry.
+    threads: Vec<ThreadId>,
+    fresh_until: Instant,
+}
+
+#[derive(Debug)]
+struct Group {
+    what: String,
+    kind: Kind,
+    position: Option<Arc<Position>>,
+    /// The oldest first.
+    members: Vec<Member>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Member {
+    id: usize,
+    started: Nanos,
+    ids: Option<TraceIds>,
+}
+
+/// What is read of an entry under its lock.
+struct Seen {
+    kind: Kind,
+    position: Option<Arc<Position>>,
+    started: Nanos,
+    request: Option<RequestInfo>,
+    /// For a task whose request is still in flight.
+    root: Option<RequestHandle>,
+}
+
+impl Seen {
+    fn of(entry: &Entry) -> Self {
+        let family = entry.family();
+        Self {
+            kind: entry.state().kind(),
+            position: entry.samples().and_then(|samples| samples.latest().cloned()),
+            started: entry.state().budget().started(),
+            request: entry.request().or_else(|| family.origin().map(|origin| (**origin).clone())),
+            root: family.request(),
+        }
+    }
+}
+
+impl Census {
+    /// Of the entries that have a stack, or of `all`.
+    pub(crate) fn take(group: &RequestGroup, all: bool) -> Self {
+        let (began, mut threads) = (Instant::now(), Vec::new());
+        let seen = table::survey(|slot, entry| {
+            let runner = slot.runner().filter(|_| entry.is_of(group));
+            threads.extend(runner.map(|runner| runner.thread()));
+            // One that has had its answer may still block a thread, with all that it holds.
+            let present = entry.is_of(group) && (entry.state().is_open() || runner.is_some());
+            let has_stack = entry.samples().is_some_and(|samples| samples.latest().is_some());
+            (present && (all || has_stack)).then(|| (RequestHandle::of(slot), Seen::of(entry)))
+        });
+        let mut groups: HashMap<_, Vec<Member>> = HashMap::new();
+        for (handle, Seen { kind, position, started, request, root }) in seen {
+            let request = request.or_else(|| root?.with(|entry| entry.request())?);
+            let what = match (kind, request.as_ref().map(RequestInfo::name)) {
+                (Kind::Body, Some(name)) => format!("body of {name}"),
+                (Kind::Task | Kind::Spawned, Some(name)) => format!("task of {name}"),
+                (_, name) => name.unwrap_or_else(|| "task".to_owned()),
+            };
+            let member = Member { id: handle.id(), started, ids: request.and_then(|request| request.ids) };
+            groups.entry((what, kind, position)).or_default().push(member);
+        }
+        let groups = groups.into_iter().map(|((what, kind, position), mut members)| {
+            members.sort_unstable_by_key(|member| member.started);
+            Group { what, kind, position, members }
+        });
+        let groups = groups.collect();
+        Self { groups, threads, fresh_until: Instant::now() + began.elapsed() * REUSE }
+    }
+
+    pub(super) fn is_fresh(&self) -> bool {
+        Instant::now() < self.fresh_until
+    }
+
+    /// The groups at the time `now`, without the entry whose id is `except`.
+    pub(crate) fn sighted(&self, now: Nanos, except: Option<usize>) -> Vec<Sighted> {
+        let sighted = self.groups.iter().filter_map(|group| {
+            let members = || group.members.iter().filter(|member| Some(member.id) != except);
+            Some(Sighted {
+                what: group.what.clone(),
+                long_lived: !matches!(group.kind, Kind::Request | Kind::Job),
+                position: group.position.clone(),
+                count: members().count(),
+                age: Some(Duration::from_nanos(now.saturating_sub(members().next()?.started))),
+                traces: members().filter_map(|member| member.ids).take(Sighted::MOST_TRACES).collect(),
+            })
+        });
+        sighted.collect()
+    }
+
+    pub(crate) fn threads(&self) -> &[ThreadId] {
+        &self.threads
+    }
+}
