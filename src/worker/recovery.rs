@@ -159,6 +159,7 @@ impl Recovery {
 
 impl Shared {
     /// Returns the notes that were logged.
+    #[cfg_attr(not(feature = "supervisor"), allow(unused_variables))]
     fn deliver(
         &self,
         source: Source,

@@ -17,8 +17,9 @@ pub(crate) fn report(settings: &Settings, reason: Reason, detail: Option<&str>) 
 /// For a worker that exits, which is the whole server if it has no supervisor.
 pub(super) fn report_worker(group: &RequestGroup, reason: Reason) {
     if !group.is_supervised() {
-        let boot_error = group.lifecycle().state().boot_error().map(str::to_owned);
-        let detail = boot_error.or_else(|| group.notes_since(0).0.last().map(ToString::to_string));
+        let detail = group.lifecycle().state().boot_error().map(str::to_owned);
+        #[cfg(feature = "serve")]
+        let detail = detail.or_else(|| group.notes_since(0).0.last().map(ToString::to_string));
         report(group.settings(), reason, detail.as_deref());
     }
 }

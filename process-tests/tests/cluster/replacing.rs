@@ -87,7 +87,7 @@ fn retiring_worker_serves_until_its_successor_is_ready_and_then_finishes_its_req
 fn old_worker_serves_on_while_successors_fail_to_boot() {
     let flags = Flags::new(&[]);
     let server = flags.fixture().start();
-    let old = server.worker();
+    let old = server.settled(1, &[])[0];
     flags.raise("fail-boot");
     server.get("/retire");
     until("two failures", || {

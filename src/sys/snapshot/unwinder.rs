@@ -79,7 +79,7 @@ impl Unwinder {
     pub(super) fn unwind(&mut self, copy: &StackCopy, addresses: &mut [usize; DEPTH]) -> usize {
         let mut frame = copy.registers;
         addresses[0] = frame.pc as usize;
-        for len in 1..DEPTH {
+        for (len, address) in addresses.iter_mut().enumerate().skip(1) {
             let caller = match self.caller(copy, frame, len == 1) {
                 Ok(caller) => Some(caller),
                 Err(Stop::Lost) => self
@@ -90,7 +90,7 @@ impl Unwinder {
             let Some(caller) = caller else { return len };
             frame = caller;
             // A return address belongs to the instruction after the call, which may be on another line.
-            addresses[len] = frame.pc as usize - 1;
+            *address = frame.pc as usize - 1;
         }
         DEPTH
     }
