@@ -44,7 +44,7 @@ fn run(group: &Weak<RequestGroup>) -> Option<()> {
         let near_limit = usage.is_some_and(|usage| usage.used >= usage.limit / 100 * NEAR_PERCENT);
         if near_limit && sampled.is_none_or(|(at, then)| room < then / 2 || at.elapsed() > SAMPLE_GAP) {
             sampled = Some((Instant::now(), room));
-            // SAMPLE
+            group.sample_now();
         }
         // A failed read, as when descriptors have run out, leaves what was last seen.
         if let Some(resident) = resident {

@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use crate::{dying::death_note, rig::*, support::*};
+use crate::{dying::death_note, lines::assert_at, rig::*, support::*};
 
 #[test]
 fn worker_that_passes_max_memory_is_replaced_and_no_request_fails() {
@@ -55,7 +55,7 @@ impl Drop for Container {
 }
 
 #[test]
-fn oom_kill_is_named_by_the_supervisor_and_by_the_next_start() {
+fn oom_kill_is_named_and_has_the_lines_taken_near_the_limit() {
     let Some(container) = Container::new() else { return };
     for workers in [1, 0] {
         let (collector, folder) = (Collector::start(), tempfile::tempdir().unwrap());
@@ -64,6 +64,8 @@ fn oom_kill_is_named_by_the_supervisor_and_by_the_next_start() {
             launch.set("workers", workers).set("recorder_dir", folder.path().display())
         };
         let mut server = launch().start();
+        // So that the request is too young for any other sample when the kill comes.
+        server.get("/grow/190");
         let (_held, trace) = server.begin("hold", &[]);
         assert!(server.connect().get("/grow/400").is_err());
         if workers == 0 {
@@ -73,6 +75,7 @@ fn oom_kill_is_named_by_the_supervisor_and_by_the_next_start() {
 
         let span = death_note(&collector, &trace, "SIGKILL, OOM", true);
         assert!(span.get("lastwords.worker.memory").parse::<u64>().unwrap() > 200_000_000, "{span:#?}");
+        assert_at(&span, "hold");
         server.stop();
     }
 }
