@@ -13,9 +13,10 @@ use opentelemetry_proto::tonic::{
 };
 
 use crate::{
+    client::{Answer, Timed},
     options::Options,
     receiver::Trace,
-    trial::{Afterwards, Answer, Trial},
+    trial::{Afterwards, Trial},
 };
 
 const COLUMNS: usize = 100;
@@ -47,7 +48,13 @@ pub fn results(trials: &[Trial]) -> String {
 
 fn table(trials: &[Trial]) -> Vec<String> {
     let mut rows = vec![["case", "stack", "set-up", "client got", "traces", "then"].map(String::from)];
-    rows.extend(trials.iter().map(row));
+    for trial in trials {
+        rows.push(row(trial));
+        if !trial.others.is_empty() {
+            let set_up = format!("and {} healthy requests", trial.others.len());
+            rows.push(["", "", &set_up, &answers(&trial.others), "", ""].map(String::from));
+        }
+    }
     let widths: [usize; 6] =
         array::from_fn(|i| rows.iter().map(|row| row[i].chars().count()).max().unwrap_or(0));
     rows.insert(1, widths.map(|width| "─".repeat(width)));
@@ -66,15 +73,15 @@ fn row(trial: &Trial) -> [String; 6] {
         trial.case.name.into(),
         trial.case.stack.name().into(),
         trial.case.description.clone(),
-        answers(trial),
+        answers(&trial.answers),
         format!("{arrived} of {}", trial.answers.len()),
         afterwards.into(),
     ]
 }
 
 /// Such as `2× 503, hang-up at 1.0 s`. The time is the last request's.
-fn answers(trial: &Trial) -> String {
-    let runs = trial.answers.chunk_by(|a, b| a.0 == b.0).map(|run| {
+fn answers(answers: &[Timed]) -> String {
+    let runs = answers.chunk_by(|a, b| a.0 == b.0).map(|run| {
         let answer = match run[0].0 {
             Answer::Status(status) => status.as_u16().to_string(),
             Answer::HangUp => "hang-up".into(),
@@ -82,7 +89,7 @@ fn answers(trial: &Trial) -> String {
         };
         if run.len() > 1 { format!("{}× {answer}", run.len()) } else { answer }
     });
-    let last = trial.answers.last().map_or(0.0, |(_, time)| time.as_secs_f64());
+    let last = answers.last().map_or(0.0, |(_, time)| time.as_secs_f64());
     format!("{} at {last:.1} s", runs.collect::<Vec<_>>().join(", "))
 }
 
@@ -133,7 +140,7 @@ fn stuck_at(span: &Span) -> Option<String> {
     attribute(span, "error.type")?;
     let (path, line) = (attribute(span, "code.file.path")?, attribute(span, "code.line.number")?);
     let path = Path::new(&path);
-    let code = match path.ends_with("repro/app.rs") {
+    let code = match path.ends_with("repro/src/app.rs") {
         true => include_str!("app.rs").lines().nth(line.parse::<usize>().ok()?.checked_sub(1)?)?.trim(),
         false => "",
     };

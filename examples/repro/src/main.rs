@@ -1,10 +1,12 @@
 //! Shows which traces survive when a request hangs and its worker is killed or replaced.
 //!
-//! `cargo run --release --example repro` starts real servers and an OTLP receiver, sends real
+//! `cargo run -p repro` starts real servers and an OTLP receiver, sends real
 //! requests and prints what it saw. Add `-- --help` for the flags.
 
 mod app;
 mod cases;
+mod client;
+#[cfg(feature = "forward")]
 mod forward;
 mod options;
 mod ordinary;
@@ -20,7 +22,7 @@ use std::{env, process::ExitCode};
 use futures_util::future::join_all;
 use lastwords::BoxError;
 
-use crate::{forward::Backend, options::Options};
+use crate::options::Options;
 
 fn main() -> ExitCode {
     let outcome = match env::var(process::ROLE) {
@@ -50,7 +52,8 @@ async fn reproduce() -> Result<ExitCode, BoxError> {
         print!("{}", options::HELP);
         return Ok(ExitCode::SUCCESS);
     };
-    let backend = Backend::from_env()?;
+    #[cfg(feature = "forward")]
+    let backend = forward::Backend::from_env()?;
     let cases = cases::selected(&options)?;
 
     print!("{}", report::preamble(&options));
@@ -59,10 +62,14 @@ async fn reproduce() -> Result<ExitCode, BoxError> {
     let trials = trials.into_iter().collect::<Result<Vec<_>, _>>()?;
     print!("{}", report::results(&trials));
 
+    #[cfg(feature = "forward")]
     if let Some(backend) = backend {
         let spans = trials.into_iter().flat_map(|trial| trial.exported).collect();
         backend.send(spans).await.map_err(|error| format!("cannot forward the traces: {error}"))?;
         println!("\nThe same spans went to OTEL_EXPORTER_OTLP_ENDPOINT.");
+    }
+    if !cfg!(feature = "forward") && env::var_os("OTEL_EXPORTER_OTLP_ENDPOINT").is_some() {
+        println!("\nTo send these spans to OTEL_EXPORTER_OTLP_ENDPOINT, run with --features forward.");
     }
     Ok(ExitCode::SUCCESS)
 }

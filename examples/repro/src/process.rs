@@ -19,7 +19,7 @@ pub const ORDINARY_WORKER: &str = "ordinary-worker";
 const PARENT: &str = "REPRO_PARENT";
 /// Settings from the user's shell would change the experiment.
 const NOT_INHERITED: [&str; 5] = ["LASTWORDS_", "OTEL_", "KUBERNETES_", "LISTEN_", "NOTIFY_SOCKET"];
-const START_OR_STOP: Duration = Duration::from_secs(10);
+const START_OR_STOP: Duration = Duration::from_secs(30);
 
 /// A supervisor, and through it its workers.
 pub struct Server {

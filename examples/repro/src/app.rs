@@ -2,16 +2,15 @@
 
 use std::{sync::Mutex, time::Duration};
 
-use axum::{Router, extract::Query, routing::get};
-use serde::Deserialize;
+use axum::{Router, routing::get};
 use tracing::{Instrument, info_span};
 
-static LEDGER: Mutex<u64> = Mutex::new(0);
+use crate::process::number;
 
-#[derive(Deserialize)]
-struct Delay {
-    ms: u64,
-}
+/// How long `/sleepy` and `/block` take.
+pub const HANG_MS: &str = "REPRO_HANG_MS";
+
+static LEDGER: Mutex<u64> = Mutex::new(0);
 
 pub fn router() -> Router {
     // Stands in for the other half of a deadlock.
@@ -23,18 +22,18 @@ pub fn router() -> Router {
         .route("/deadlock", get(deadlock))
 }
 
-async fn sleepy(Query(delay): Query<Delay>) {
+async fn sleepy() {
     authenticate().await;
     let nap = async {
-        tokio::time::sleep(Duration::from_millis(delay.ms)).await;
+        tokio::time::sleep(hang()).await;
     };
     nap.instrument(info_span!("napping")).await;
 }
 
-async fn block(Query(delay): Query<Delay>) {
+async fn block() {
     authenticate().await;
     let _span = info_span!("blocking").entered();
-    std::thread::sleep(Duration::from_millis(delay.ms));
+    std::thread::sleep(hang());
 }
 
 async fn deadlock() -> String {
@@ -42,6 +41,10 @@ async fn deadlock() -> String {
     let _span = info_span!("deadlocking").entered();
     let balance = LEDGER.lock().unwrap();
     balance.to_string()
+}
+
+fn hang() -> Duration {
+    Duration::from_millis(number(HANG_MS).unwrap_or_default())
 }
 
 /// Gives each trace one span that finishes in time.

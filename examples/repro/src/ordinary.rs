@@ -19,8 +19,10 @@ use axum::{
 };
 use lastwords::BoxError;
 use opentelemetry::trace::TracerProvider;
-use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig};
+use opentelemetry_http::{Bytes, HttpClient, HttpError, hyper::HyperClient};
+use opentelemetry_otlp::{Protocol, SpanExporter, WithExportConfig, WithHttpConfig};
 use opentelemetry_sdk::trace::SdkTracerProvider;
+use tokio::runtime::{self, Runtime};
 use tower_http::{timeout::TimeoutLayer, trace::TraceLayer};
 use tracing::{Span, field::Empty, info_span, level_filters::LevelFilter};
 use tracing_subscriber::prelude::*;
@@ -31,7 +33,8 @@ pub const TIMEOUT_MS: &str = "REPRO_TIMEOUT_MS";
 pub const EXIT_ON_TIMEOUT: &str = "REPRO_EXIT_ON_TIMEOUT";
 
 pub fn work() -> Result<ExitCode, BoxError> {
-    let exporter = SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary).build()?;
+    let exporter = SpanExporter::builder().with_http().with_protocol(Protocol::HttpBinary);
+    let exporter = exporter.with_http_client(ExportClient::new()?).build()?;
     let provider = SdkTracerProvider::builder().with_batch_exporter(exporter).build();
     let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("repro"));
     tracing_subscriber::registry().with(LevelFilter::INFO).with(layer).init();
@@ -45,6 +48,31 @@ pub fn work() -> Result<ExitCode, BoxError> {
         .layer(map_response_with_state(number(EXIT_ON_TIMEOUT), exit_on_nth_timeout))
         .layer(from_fn(tell_supervisor));
     serve(router)
+}
+
+/// Like the exporter's default client, it has a runtime of its own, so no blocked handler can stop it.
+/// That client is reqwest, which would add much to the first build.
+#[derive(Debug)]
+struct ExportClient {
+    client: HyperClient,
+    runtime: Runtime,
+}
+
+impl ExportClient {
+    fn new() -> Result<Self, BoxError> {
+        Ok(Self {
+            client: HyperClient::with_default_connector(Duration::from_secs(10), None),
+            runtime: runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build()?,
+        })
+    }
+}
+
+#[async_trait::async_trait]
+impl HttpClient for ExportClient {
+    async fn send_bytes(&self, request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        let client = self.client.clone();
+        self.runtime.spawn(async move { client.send_bytes(request).await }).await?
+    }
 }
 
 #[tokio::main(worker_threads = 4)]

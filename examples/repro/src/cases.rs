@@ -2,7 +2,10 @@
 
 use lastwords::BoxError;
 
-use crate::{options::Options, ordinary, process, unicorn};
+use crate::{app, options::Options, ordinary, process, unicorn};
+
+/// The handlers that block at once in the storm. A worker has four threads.
+pub const STORM: u32 = 50;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stack {
@@ -24,10 +27,13 @@ pub struct Case {
     pub description: String,
     pub route: &'static str,
     pub policy: Policy,
+    /// Its requests are sent all at once, with healthy ones beside them.
+    pub is_storm: bool,
 }
 
 pub fn selected(options: &Options) -> Result<Vec<Case>, BoxError> {
-    use {Policy::*, Stack::*};
+    use Policy::*;
+    use Stack::*;
     let n = options.nth;
     let case = |name, stack, route, policy, description: &str| Case {
         name,
@@ -35,6 +41,11 @@ pub fn selected(options: &Options) -> Result<Vec<Case>, BoxError> {
         description: description.to_owned(),
         route,
         policy,
+        is_storm: false,
+    };
+    let storm = |stack, description: &str| Case {
+        is_storm: true,
+        ..case("storm", stack, "/deadlock", QuitOn(1), description)
     };
     let mut cases = vec![
         case("kill", Ordinary, "/sleepy", Kill, "SIGKILL for the slow worker"),
@@ -47,6 +58,8 @@ pub fn selected(options: &Options) -> Result<Vec<Case>, BoxError> {
         case("blocked", Lastwords, "/block", QuitOn(1), "the same handler"),
         case("deadlock", Ordinary, "/deadlock", QuitOn(1), "handler deadlocks on a mutex"),
         case("deadlock", Lastwords, "/deadlock", QuitOn(1), "the same handler"),
+        storm(Ordinary, &format!("{STORM} handlers deadlock at once")),
+        storm(Lastwords, &format!("the same {STORM} handlers")),
     ];
     if let Some(unknown) = options.cases.iter().find(|name| cases.iter().all(|case| case.name != *name)) {
         return Err(format!("no case is called {unknown:?}; try --help").into());
@@ -65,6 +78,7 @@ impl Stack {
 }
 
 impl Case {
+    /// How many requests are sent in turn, outside a storm.
     pub fn requests(&self) -> u32 {
         match self.policy {
             Policy::Kill => 1,
@@ -76,6 +90,7 @@ impl Case {
     pub fn settings(&self, options: &Options, receiver: &str) -> Vec<(&'static str, String)> {
         let ms = options.timeout.as_millis();
         let mut settings = vec![
+            (app::HANG_MS, (ms * 3).to_string()),
             ("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.to_owned()),
             ("OTEL_SERVICE_NAME", format!("repro-{}-{}", self.name, self.stack.name())),
             ("OTEL_BSP_SCHEDULE_DELAY", options.batch_delay.as_millis().max(1).to_string()),

@@ -6,16 +6,16 @@ use humantime::parse_duration;
 use lastwords::BoxError;
 
 pub const HELP: &str = "\
-Usage: cargo run --release --example repro -- [FLAGS]
+Usage: cargo run -p repro -- [FLAGS]
 
-  --case NAME          kill, first, nth, blocked or deadlock; may be repeated    [all]
+  --case NAME          kill, first, nth, blocked, deadlock, storm; repeatable    [all]
   --nth N              the timeout on which the worker quits in the nth case     [3]
   --timeout TIME       the time a request has, such as 500ms or 2s               [1s]
-  --patience TIME      how long the client waits for an answer                   [4 timeouts]
+  --patience TIME      how long to wait for an answer, and then for its trace    [4 timeouts]
   --batch-delay TIME   how often spans are exported; the SDK uses 5s             [timeout / 4]
 
-With OTEL_EXPORTER_OTLP_ENDPOINT set, the traces go there too. OTEL_EXPORTER_OTLP_PROTOCOL and
-OTEL_EXPORTER_OTLP_HEADERS apply.
+With `--features forward` before the `--`, the traces also go to OTEL_EXPORTER_OTLP_ENDPOINT.
+OTEL_EXPORTER_OTLP_PROTOCOL and OTEL_EXPORTER_OTLP_HEADERS apply.
 ";
 
 pub struct Options {
