@@ -140,3 +140,19 @@ pub(crate) fn map(file: &File) -> io::Result<&'static mut [u64]> {
         _ => { Err(io::ErrorKind::Unsupported.into()) }
     }
 }
+
+#[cfg(all(test, feature = "otel"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn head_and_body_of_a_block_do_not_overlap() {
+        let mut block = Block::on_heap(9);
+        assert_eq!((block.head(), block.body()), (0, &[0; 16][..]));
+
+        block.body_mut().fill(0xff);
+        assert_eq!(block.head(), 0);
+        block.publish(7);
+        assert_eq!((block.head(), block.body()), (7, &[0xff; 16][..]));
+    }
+}

@@ -45,3 +45,40 @@ unsafe fn wake(data: *const ()) {
     // SAFETY: as in `clone`.
     unsafe { &*data.cast::<Probe<'_>>() }.real.wake_by_ref();
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        sync::{
+            Arc,
+            atomic::{AtomicUsize, Ordering},
+        },
+        task::Wake,
+    };
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Wakes(AtomicUsize);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    #[test]
+    fn clone_is_reported_and_outlives_the_probe() {
+        let (wakes, clones) = (Arc::<Wakes>::default(), AtomicUsize::new(0));
+        let on_clone = || _ = clones.fetch_add(1, Ordering::Relaxed);
+        let kept = with_waker(&wakes.clone().into(), &on_clone, |probe| {
+            probe.wake_by_ref();
+            probe.clone()
+        });
+
+        assert!(!is_probe(&kept));
+        kept.wake();
+        assert_eq!((clones.load(Ordering::Relaxed), wakes.0.load(Ordering::Relaxed)), (1, 2));
+        assert_eq!(Arc::strong_count(&wakes), 1);
+    }
+}
