@@ -1,6 +1,11 @@
 #![doc = include_str!("../docs/crate.md")]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
+#[cfg(all(feature = "serve", not(unix)))]
+compile_error!(
+    "the features `serve` and `supervisor` need Unix: set `default-features = false` for lastwords"
+);
+
 // Imports point down this list; docs/architecture.md has the tiers.
 #[cfg(feature = "client")]
 pub mod client;
@@ -18,11 +23,13 @@ mod worker;
 mod request;
 
 mod lifecycle;
+#[cfg_attr(not(unix), allow(dead_code, reason = "a recorder is only created on Unix"))]
 mod recorder;
 
 mod note;
 
 mod config;
+#[cfg_attr(not(unix), allow(dead_code, unused_variables, reason = "much of it serves the recorder"))]
 mod sys;
 mod util;
 

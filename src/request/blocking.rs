@@ -18,7 +18,7 @@ use std::{
     thread::{self, ThreadId},
 };
 
-use tokio::runtime::{Handle, RuntimeFlavor};
+use tokio::runtime::Handle;
 
 pub(super) use self::reserve::Reserve;
 use super::{entry::Entry, table::Slot, threads};
@@ -95,7 +95,7 @@ impl Blocking {
     /// Allows polls to be handed over, if the calling runtime can do that.
     #[cfg(feature = "serve")]
     pub(crate) fn enable(&self) {
-        if Handle::current().runtime_flavor() == RuntimeFlavor::MultiThread {
+        if Handle::current().runtime_flavor() == tokio::runtime::RuntimeFlavor::MultiThread {
             self.server_thread.get_or_init(|| thread::current().id());
         }
     }

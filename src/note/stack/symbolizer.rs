@@ -38,6 +38,7 @@ impl Default for Symbols {
 
 impl Symbols {
     /// For a dead process, if `program` is the build that it ran. `None` stands for this process's program.
+    #[cfg(unix)]
     pub(crate) fn of_dead(images: Vec<Image>, program: Option<PathBuf>) -> Self {
         Self::start(Some(images), program)
     }
