@@ -1,5 +1,6 @@
 use std::{fs, sync::Arc};
 
+use futures_util::future::join_all;
 use tempfile::TempDir;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
@@ -21,6 +22,10 @@ struct Site {
 
 impl Site {
     fn start(threads: usize) -> Self {
+        Self::start_with(|launch| launch.set("threads", threads))
+    }
+
+    fn start_with(settings: impl FnOnce(Launch) -> Launch) -> Self {
         let (files, made) =
             (TempDir::new().unwrap(), rcgen::generate_simple_self_signed(["localhost".into()]).unwrap());
         let (cert, key) = (files.path().join("cert.pem"), files.path().join("key.pem"));
@@ -30,7 +35,7 @@ impl Site {
         roots.add(made.cert.der().clone()).unwrap();
         let launch = Launch::example("tls").env("TLS_CERT", cert.display()).env("TLS_KEY", key.display());
         let launch = launch.set("service_timeout", 0.5).set("header_timeout", 2).set("stuck_timeout", 2);
-        Self { server: launch.set("threads", threads).spawn(), roots, _files: files }
+        Self { server: settings(launch).spawn(), roots, _files: files }
     }
 
     async fn connect(&self, protocol: &str) -> TlsStream<TcpStream> {
@@ -59,13 +64,21 @@ impl Site {
 }
 
 #[tokio::test]
-async fn blocked_handler_is_answered_over_tls_while_a_thread_is_free() {
+async fn blocked_handler_is_answered_over_tls_with_its_line() {
     let site = Site::start(4);
     assert!(site.get("/").await.ends_with("hello"));
     assert!(site.get("/block").await.starts_with("HTTP/1.1 503"));
     let http2 = Http2::over(site.connect("h2").await).await;
     assert_eq!(http2.get("/block", &new_trace_id()).await.unwrap().0, 503);
     site.server.logged("examples/tls.rs:");
+}
+
+#[tokio::test]
+async fn two_hundred_blocked_handlers_are_all_answered_over_tls_and_others_are_served() {
+    let site = Site::start_with(|launch| launch.set("header_timeout", 30).set("stuck_timeout", 600));
+    let replies = join_all((0..200).map(|_| site.get("/block"))).await;
+    assert!(replies.iter().all(|reply| reply.starts_with("HTTP/1.1 503")), "{replies:?}");
+    assert!(site.get("/").await.ends_with("hello"));
 }
 
 #[tokio::test]
