@@ -23,7 +23,6 @@ mod logs;
 mod metrics;
 mod noted;
 mod otlp;
-#[cfg(feature = "supervisor")]
 mod recovery;
 mod telemetry;
 mod trace;

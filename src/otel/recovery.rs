@@ -20,7 +20,7 @@ use crate::{
 /// of `recovered` the notes of requests that turn out to have finished, and names the others' open spans.
 pub(super) fn export(recovered: &mut Recovered, processor: &Processor) {
     let resource: Arc<[u8]> = match codec::decode_resource(&recovered.resource) {
-        Some(_) if !recovered.resource.is_empty() => recovered.resource.as_slice().into(),
+        Some(_) if !recovered.resource.is_empty() => recovered.resource.share(),
         _ => processor.resource().clone(),
     };
     let mut finished = HashSet::new();

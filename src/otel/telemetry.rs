@@ -228,7 +228,6 @@ impl Sink for Inner {
         }
     }
 
-    #[cfg(feature = "supervisor")]
     fn inherit(&self, recovered: &mut crate::recorder::recovery::Recovered) {
         super::recovery::export(recovered, &self.tracing().processor);
     }

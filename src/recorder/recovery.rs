@@ -54,21 +54,15 @@ pub(crate) struct Recovered {
 pub(crate) struct Resource(Arc<[u8]>);
 
 impl Resource {
-    /// Converts to a shared slice without a copy.
-    #[cfg_attr(not(all(feature = "otel", feature = "supervisor")), allow(dead_code))]
-    pub(crate) fn as_slice(&self) -> &Self {
-        self
+    /// For each span that is queued.
+    #[cfg_attr(not(feature = "otel"), allow(dead_code))]
+    pub(crate) fn share(&self) -> Arc<[u8]> {
+        self.0.clone()
     }
 
     /// Whether any of the worker's spans still waits for the collector's answer.
     pub(crate) fn is_queued(&self) -> bool {
         Arc::strong_count(&self.0) > 1
-    }
-}
-
-impl From<&Resource> for Arc<[u8]> {
-    fn from(resource: &Resource) -> Self {
-        resource.0.clone()
     }
 }
 
@@ -141,7 +135,7 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, St
                 let records = records.rchunks_exact(super::spans::CELL_WORDS * WORD).map(super::read_filled);
                 recovered.open.extend(records.filter(|record| !record.is_empty()).map(<[u8]>::to_vec));
             }
-            #[cfg(all(feature = "otel", feature = "supervisor"))]
+            #[cfg(feature = "otel")]
             (holds, spans) if holds == Holds::Spans as u64 => {
                 let (head, body) = read_block(spans);
                 let (start, end, notes) = super::spans::read_page_head(head);

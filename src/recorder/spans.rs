@@ -125,7 +125,6 @@ pub(crate) struct Page {
 const OFFSET_BITS: u32 = 31;
 
 /// The start, the end and whether they are notes, of a page's head.
-#[cfg(feature = "supervisor")]
 pub(super) fn read_page_head(head: u64) -> (usize, usize, bool) {
     let offset = |bits: u64| (bits & ((1 << OFFSET_BITS) - 1)) as usize;
     (offset(head), offset(head >> OFFSET_BITS), head >> (2 * OFFSET_BITS) != 0)
@@ -213,7 +212,6 @@ impl LossRecord {
     }
 
     /// The count, if `record` is one.
-    #[cfg(feature = "supervisor")]
     pub(crate) fn read(record: Record<'_>) -> Option<u64> {
         record.span.try_into().ok().filter(|_| record.scope == LOSS_MARK).map(u64::from_le_bytes)
     }

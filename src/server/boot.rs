@@ -91,7 +91,7 @@ impl Server {
         });
         match ready {
             Ok(Some((app, listener))) => {
-                tokio::spawn(http::accept(listener, app, worker.clone(), self.rules, self.wrap));
+                http::task::spawn(http::accept(listener, app, worker.clone(), self.rules, self.wrap));
             }
             // It was told to stop while it booted.
             Ok(None) => lifecycle.handle(Event::Drained),

@@ -159,7 +159,6 @@ impl Recovery {
 
 impl Shared {
     /// Returns the notes that were logged.
-    #[cfg_attr(not(feature = "supervisor"), allow(unused_variables))]
     fn deliver(
         &self,
         source: Source,
@@ -193,7 +192,6 @@ impl Shared {
         }
 
         self.symbolize(&mut recovered, program.as_deref());
-        #[cfg(feature = "supervisor")]
         if let Some(sink) = &sink {
             sink.inherit(&mut recovered);
         }

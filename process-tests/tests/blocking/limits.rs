@@ -31,7 +31,7 @@ fn past_the_limit_only_the_route_that_blocks_is_refused_at_once_with_a_note() {
 fn worker_at_the_limit_is_replaced_and_every_request_has_an_answer_and_a_note() {
     most_descriptors();
     let collector = Collector::start();
-    let server = fixture("").exporting(&collector).set("service_timeout", 5).start();
+    let server = fixture("").exporting(&collector).set("service_timeout", 5).set("stuck_timeout", 2).start();
     let worker = server.worker();
     let clients = send_many(&server, "/block/after-await", 600);
     server.logged("stuck: 256 handlers block their threads");

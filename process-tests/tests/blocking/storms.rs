@@ -64,8 +64,12 @@ fn so_does_each_on_one_http2_connection() {
 #[test]
 fn dependency_that_stays_hung_costs_no_request_its_answer_while_workers_are_replaced() {
     let collector = Collector::start();
-    let server =
-        fixture("").exporting(&collector).set("service_timeout", 1).set("term_on_timeout", 1).start();
+    let server = fixture("")
+        .exporting(&collector)
+        .set("service_timeout", 1)
+        .set("term_on_timeout", 1)
+        .set("stuck_timeout", 2)
+        .start();
     let mut clients = Vec::new();
     beside_healthy_traffic(&server, || {
         until("two replacements", || {

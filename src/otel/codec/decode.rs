@@ -18,13 +18,11 @@ use opentelemetry_sdk::{
 use prost::Message;
 
 /// `None` if the bytes don't parse or the ids are invalid. A span still open ends at the epoch.
-#[cfg(feature = "supervisor")]
 pub(crate) fn decode_span(scope: &[u8], span: &[u8]) -> Option<SpanData> {
     span_data(Span::decode(span).ok()?, take_scope(&mut ScopeSpans::decode(scope).ok()?))
 }
 
 /// The inverse of `encode_resource`.
-#[cfg(feature = "supervisor")]
 pub(crate) fn decode_resource(bytes: &[u8]) -> Option<Resource> {
     take_resource(&mut ResourceSpans::decode(bytes).ok()?)
 }

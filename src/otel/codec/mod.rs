@@ -9,7 +9,6 @@ mod fields;
 #[cfg(test)]
 mod tests;
 
-#[cfg(feature = "supervisor")]
 pub(crate) use self::decode::{decode_resource, decode_span};
 pub(crate) use self::{
     decode::decode_request,

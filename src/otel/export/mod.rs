@@ -202,7 +202,6 @@ impl Processor {
     }
 
     /// Sends what is queued without waiting for `OTEL_BSP_SCHEDULE_DELAY`.
-    #[cfg(feature = "supervisor")]
     pub(super) fn hurry(&self) {
         if let Some(sender) = self.sender() {
             sender.push(true, |_| {});
@@ -213,7 +212,6 @@ impl Processor {
         self.sender().map_or(0, |sender| sender.with_queue(|queue| queue.lost()))
     }
 
-    #[cfg(feature = "supervisor")]
     pub(super) fn add_lost_by_worker(&self, count: u64) {
         self.0.lost_by_workers.fetch_add(count, Ordering::Relaxed);
     }

@@ -29,6 +29,7 @@ use super::{
     exchange::Exchange,
     response::{Responding, Sending},
     routes::{Dispatch, Routes},
+    task,
 };
 use crate::{
     lifecycle::phase::Phase,
@@ -95,8 +96,8 @@ pub(super) fn start(shared: &Arc<Shared>, stream: Box<dyn Stream>, address: Opti
         Peer { address, secure: shared.wrap.is_some(), ..Peer::default() },
     );
     match &shared.wrap {
-        Some(wrap) => tokio::spawn(wrap.0(shared.clone(), connection)),
-        None => tokio::spawn(serve(shared.clone(), connection.0.clone(), connection)),
+        Some(wrap) => task::spawn(wrap.0(shared.clone(), connection)),
+        None => task::spawn(serve(shared.clone(), connection.0.clone(), connection)),
     };
 }
 

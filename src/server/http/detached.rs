@@ -18,6 +18,7 @@ use tokio::task::JoinHandle;
 use super::{
     exchange::{Exchange, StreamFuture},
     routes::Handler,
+    task,
 };
 use crate::{
     note::Cause,
@@ -103,7 +104,7 @@ impl DetachedHandler {
             }
             other => {
                 OFFER.set(other);
-                Some(tokio::spawn(self))
+                Some(task::spawn(self))
             }
         }
     }
@@ -116,7 +117,7 @@ pub(super) struct Streams;
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
         let mut stream: StreamFuture = Box::pin(stream);
-        tokio::spawn(async move {
+        task::spawn(async move {
             let first_poll = poll_fn(|cx| {
                 OFFER.set(Offer::Open);
                 Poll::Ready((stream.as_mut().poll(cx), OFFER.replace(Offer::None)))

@@ -7,6 +7,7 @@ mod detached;
 mod exchange;
 mod response;
 mod routes;
+pub(super) mod task;
 
 use std::{any::Any, convert::Infallible, pin::pin, sync::Arc};
 
