@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicU64;
 use super::{Holds, PAGE_WORDS, WORD, read_block, stacks};
 use crate::{
     note::{Cause, METHODS, RequestInfo, TraceIds},
-    request::head::Head,
     sys::{memory, memory::Block},
     util::clock::Nanos,
 };
@@ -74,30 +73,37 @@ fn put_texts(id: &[u8], path: &[u8], route: &[u8], room: &mut [u8]) -> [u8; 3] {
     [id as u8, path as u8, put(route, &mut room[id + path..]) as u8]
 }
 
+/// What a record keeps of a request's head.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Summary<'a> {
+    /// An index into [`METHODS`].
+    pub(crate) method: usize,
+    pub(crate) grpc: bool,
+    pub(crate) job: bool,
+    pub(crate) traceparent: &'a [u8],
+    pub(crate) id: &'a [u8],
+    pub(crate) path: &'a str,
+    pub(crate) route: &'a str,
+}
+
 impl RequestRecord {
     #[inline]
-    pub(crate) fn write(&mut self, started: Nanos, head: &Head<'_>, ids: Option<&TraceIds>) {
+    pub(crate) fn write(&mut self, started: Nanos, head: Summary<'_>, ids: Option<&TraceIds>) {
         let body = self.0.body_mut();
         body[..IDS].copy_from_slice(&started.to_le_bytes());
-        let mut flags = IN_USE | if head.known.grpc { GRPC } else { 0 } | if head.is_job() { JOB } else { 0 };
+        let mut flags = IN_USE | if head.grpc { GRPC } else { 0 } | if head.job { JOB } else { 0 };
         if let Some(ids) = ids.filter(|ids| ids.trace != 0) {
             body[IDS..IDS + 16].copy_from_slice(&ids.trace.to_le_bytes());
             body[IDS + 16..IDS + 24].copy_from_slice(&ids.span.to_le_bytes());
             body[IDS + 24..TEXT].copy_from_slice(&ids.parent.to_le_bytes());
             flags |= TRACED;
-        } else if let Some([_, _, b'-', digits @ .., b'-']) =
-            head.known.traceparent.and_then(|value| value.as_bytes().first_chunk::<36>())
-        {
+        } else if let Some([_, _, b'-', digits @ .., b'-']) = head.traceparent.first_chunk::<36>() {
             body[IDS..TEXT].copy_from_slice(digits);
             flags |= QUOTED;
         }
-        let [id, path, route] = put_texts(
-            head.request_id(),
-            head.uri.path().as_bytes(),
-            head.route.as_bytes(),
-            &mut body[TEXT..],
-        );
-        self.publish([flags, head.method_index() as u8, id, path, route, 0, 0, 0]);
+        let [id, path, route] =
+            put_texts(head.id, head.path.as_bytes(), head.route.as_bytes(), &mut body[TEXT..]);
+        self.publish([flags, head.method as u8, id, path, route, 0, 0, 0]);
     }
 
     /// Adds the route to a record that has none, over the end of the path if need be.

@@ -80,9 +80,9 @@ thread_local! {
 
 /// An open span's record, which lasts until this is dropped.
 #[derive(Debug)]
-pub(crate) struct Cell(Option<Block>);
+pub(crate) struct OpenSpan(Option<Block>);
 
-impl Cell {
+impl OpenSpan {
     /// `None` if the recorder is full, or the record is longer than [`CELL_ROOM`].
     pub(crate) fn new(record: Record<'_>) -> Option<Self> {
         if record.len() > CELL_ROOM {
@@ -99,7 +99,7 @@ impl Cell {
     }
 }
 
-impl Drop for Cell {
+impl Drop for OpenSpan {
     fn drop(&mut self) {
         if let Some(block) = &mut self.0 {
             block.publish(0);
@@ -131,11 +131,14 @@ pub(super) fn read_page_head(head: u64) -> (usize, usize, bool) {
 }
 
 impl Page {
-    /// A page with room for a record of `len` bytes; shared if it is of the usual size and one is left.
-    pub(crate) fn new(len: usize) -> Self {
-        let shared = (len <= PAGE_ROOM).then(|| super::page(Holds::Spans)).flatten();
-        let block = shared.map_or_else(|| Block::on_heap(len.max(PAGE_ROOM)), Block::over);
+    /// A page of the usual size, in the recorder if one is left there.
+    pub(crate) fn new() -> Self {
+        let block = super::page(Holds::Spans).map_or_else(|| Block::on_heap(PAGE_ROOM), Block::over);
         Self { block, start: 0, end: 0, notes: false }
+    }
+
+    pub(crate) fn on_heap(len: usize) -> Self {
+        Self { block: Block::on_heap(len), start: 0, end: 0, notes: false }
     }
 
     /// For an empty page: whether the spans that it is about to get belong to notes.

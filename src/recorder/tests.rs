@@ -60,7 +60,7 @@ impl Image {
     }
 
     /// A traced request that began at that second of the worker's clock.
-    pub(crate) fn card(&mut self, path: &str, span: u64, second: u64, running: bool) {
+    pub(crate) fn request(&mut self, path: &str, span: u64, second: u64, running: bool) {
         self.requests += 1;
         let head = u64::from_le_bytes([1 | 4, 0, 0, path.len() as u8, 0, 0, 0, 0]).to_ne_bytes();
         let ids = [&TRACE.to_le_bytes()[..], &span.to_le_bytes(), &[0; 8]].concat();
@@ -107,8 +107,8 @@ pub(crate) fn read(bytes: &[u8], exit: &str) -> Result<Recovered, String> {
 #[test]
 fn each_record_becomes_a_note_and_the_running_ones_come_first() {
     let mut image = Image::new();
-    image.card("/waits", 1, 2, false);
-    image.card("/runs", 2, 7, true);
+    image.request("/waits", 1, 2, false);
+    image.request("/runs", 2, 7, true);
 
     let notes = read(&image.bytes, "SIGKILL").unwrap().notes;
     let facts =
@@ -120,7 +120,7 @@ fn each_record_becomes_a_note_and_the_running_ones_come_first() {
 #[test]
 fn request_that_was_answered_before_the_death_keeps_its_cause() {
     let mut image = Image::new();
-    image.card("/late", 1, 2, false);
+    image.request("/late", 1, 2, false);
     image.bytes[2 * PAGE - REQUEST_WORDS * WORD + WORD + 5] = 1;
 
     let note = read(&image.bytes, "SIGKILL").unwrap().notes.remove(0);
@@ -132,7 +132,7 @@ fn panic_is_told_only_after_an_abort_and_to_requests_that_ran_when_it_happened()
     let mut image = Image::new();
     image.panic(5, "oh (at no) (at src/a.rs:12:3)");
     for (id, at, ran) in [(1, 2, true), (2, 7, true), (3, 2, false)] {
-        image.card("/", id, at, ran);
+        image.request("/", id, at, ran);
     }
     let told = |exit| read(&image.bytes, exit).unwrap().notes.into_iter().filter(|note| note.panic.is_some());
 

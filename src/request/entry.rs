@@ -102,7 +102,7 @@ impl Entry {
         self.occupy(start.group, start.terms);
         keep(&mut self.timeout_response, start.timeout_response);
         if let Some(record) = &mut self.record {
-            record.write(start.terms.budget.started(), start.head, trace.map(|trace| trace.ids()));
+            record.write(start.terms.budget.started(), start.head.summary(), trace.map(|trace| trace.ids()));
         }
         self.wait = start.wait.unwrap_or(NEVER);
         self.identity = start.head.identity();

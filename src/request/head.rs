@@ -4,6 +4,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, Method, Request, Uri, header};
 
 use crate::{
     note::method_index,
+    recorder::requests::Summary,
     request::{budget::headers, reply::Protocol},
     util::{clock, clock::Nanos},
 };
@@ -91,6 +92,19 @@ impl<'a> Head<'a> {
     }
 
     /// Whether this describes a job, whose name is the route.
+    #[inline]
+    pub(super) fn summary(&self) -> Summary<'a> {
+        Summary {
+            method: self.method_index(),
+            grpc: self.known.grpc,
+            job: self.known.job,
+            traceparent: self.known.traceparent.map_or(&[], HeaderValue::as_bytes),
+            id: self.request_id(),
+            path: self.uri.path(),
+            route: self.route,
+        }
+    }
+
     #[inline]
     pub(crate) fn is_job(&self) -> bool {
         self.known.job

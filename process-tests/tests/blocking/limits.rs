@@ -11,18 +11,19 @@ fn past_the_limit_only_the_route_that_blocks_is_refused_at_once_with_a_note() {
     let collector = Collector::start();
     // With no supervisor and no `term_on_timeout`, the worker stays.
     let server = fixture("").exporting(&collector).set("workers", 0).set("service_timeout", 600).start();
-    let clients = send_many(&server, "/block", MOST_BLOCKED - 1);
-    until_blocked(&server, MOST_BLOCKED - 1);
-    let last = send_many(&server, "/block", 1);
-    until_blocked(&server, MOST_BLOCKED);
-
-    let refused = server.get("/block");
-    assert_eq!(refused.status, 503);
-    assert_eq!(collector.server_span(&refused.trace_id).get("error.type"), "refused");
+    let clients = send_many(&server, "/block", MOST_BLOCKED + 50);
+    collector.find("a refusal", |span| span.get("error.type") == "refused");
     assert_eq!(server.get("/hello").status, 200);
 
     server.get("/release");
-    assert!(read_all(clients).iter().chain(&read_all(last)).all(|reply| reply.status == 200));
+    let (served, refused): (Vec<_>, _) = read_all(clients).into_iter().partition(|reply| reply.status == 200);
+    assert!(served.len() >= MOST_BLOCKED, "{}", served.len());
+    for reply in refused {
+        assert_eq!(
+            (reply.status, collector.server_span(&reply.trace_id).get("error.type")),
+            (503, "refused")
+        );
+    }
     until_blocked(&server, 0);
     assert_eq!(server.get("/block").status, 200);
 }

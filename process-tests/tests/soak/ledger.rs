@@ -1,15 +1,34 @@
 //! What the clients saw, set against what the collector got and which workers were made to die.
 
 use std::{
-    collections::{BTreeMap, HashMap},
-    sync::Mutex,
-    time::{Duration, Instant},
+    collections::{BTreeMap, HashMap, HashSet},
+    net::SocketAddr,
+    sync::{Mutex, MutexGuard},
 };
 
-use crate::{rig::*, support::*};
+use crate::{procfs, rig::*, support::*};
 
-/// The longest from a worker's doom to its end: a frozen one lasts `stuck_timeout`.
-const DYING: Duration = Duration::from_secs(10);
+/// A client's connection, with a number that no other has.
+pub struct Connection {
+    pub client: Client,
+    pub number: u64,
+}
+
+#[derive(Default)]
+pub struct Connections {
+    opened: u64,
+    /// The latest connection from each port.
+    by_port: HashMap<u16, u64>,
+}
+
+impl Connections {
+    pub fn open(&mut self, address: SocketAddr) -> Connection {
+        let client = Client::connect(address).unwrap();
+        self.opened += 1;
+        self.by_port.insert(client.stream.get_ref().local_addr().unwrap().port(), self.opened);
+        Connection { client, number: self.opened }
+    }
+}
 
 #[derive(Debug)]
 pub struct Entry {
@@ -17,8 +36,7 @@ pub struct Entry {
     pub path: &'static str,
     /// Known once its connection has answered `/pid`.
     pub worker: Option<u32>,
-    pub sent: Instant,
-    pub ended: Instant,
+    pub connection: u64,
     pub outcome: Result<u16, Unanswered>,
 }
 
@@ -31,28 +49,41 @@ struct Trace {
 }
 
 #[derive(Default)]
-struct Books {
+struct Records {
     entries: Vec<Entry>,
     traces: HashMap<String, Vec<Trace>>,
     resent: usize,
-    doomed: Vec<(u32, Instant)>,
+    killed: HashSet<u32>,
+    /// The connections that those workers had accepted.
+    lost_connections: HashSet<u64>,
 }
 
 #[derive(Default)]
-pub struct Ledger(Mutex<Books>);
+pub struct Ledger {
+    records: Mutex<Records>,
+    connections: Mutex<Connections>,
+}
 
 impl Ledger {
     pub fn enter(&self, entry: Entry) {
-        self.0.lock().unwrap().entries.push(entry);
+        self.records.lock().unwrap().entries.push(entry);
     }
 
-    /// Says that a worker is being made to die.
-    pub fn doom(&self, worker: u32) {
-        self.0.lock().unwrap().doomed.push((worker, Instant::now()));
+    /// No other client connects while this is held.
+    pub fn connections(&self) -> MutexGuard<'_, Connections> {
+        self.connections.lock().unwrap()
     }
 
-    pub fn is_victim(&self, worker: u32) -> bool {
-        self.0.lock().unwrap().is_victim(worker)
+    /// Says that a worker is about to die, with the connections that it has now.
+    pub fn record_kill(&self, worker: u32, connections: &Connections) {
+        let ports = procfs::client_ports(worker);
+        let mut records = self.records.lock().unwrap();
+        records.killed.insert(worker);
+        records.lost_connections.extend(ports.iter().filter_map(|port| connections.by_port.get(port)));
+    }
+
+    pub fn was_killed(&self, worker: u32) -> bool {
+        self.records.lock().unwrap().was_killed(worker)
     }
 
     /// Takes over what the collector has received.
@@ -61,45 +92,45 @@ impl Ledger {
             (it.logs, it.metrics) = Default::default();
             std::mem::take(&mut it.spans)
         });
-        let books = &mut *self.0.lock().unwrap();
+        let records = &mut *self.records.lock().unwrap();
         for span in spans.into_iter().filter(|span| span.is_server) {
             let (error, worker) = (span.get("error.type").to_owned(), span.resource["process.pid"].parse());
             let trace = Trace { span_id: span.span_id, error, worker: worker.unwrap() };
-            match books.traces.entry(span.trace_id).or_default() {
-                known if known.contains(&trace) => books.resent += 1,
+            match records.traces.entry(span.trace_id).or_default() {
+                known if known.contains(&trace) => records.resent += 1,
                 known => known.push(trace),
             }
         }
     }
 
     pub fn summary(&self) -> String {
-        let (books, mut counts) = (self.0.lock().unwrap(), BTreeMap::<_, usize>::new());
-        for entry in &books.entries {
+        let (records, mut counts) = (self.records.lock().unwrap(), BTreeMap::<_, usize>::new());
+        for entry in &records.entries {
             let outcome = match &entry.outcome {
                 Ok(status) => status.to_string(),
                 Err(Unanswered::Refused) => "refused by GOAWAY".to_owned(),
                 Err(Unanswered::Broken(_)) => "no answer".to_owned(),
             };
-            let trace = books.traces(entry).first().map_or("no span", |trace| &trace.error);
+            let trace = records.traces(entry).first().map_or("no span", |trace| &trace.error);
             *counts.entry(format!("{outcome} {trace}").trim().to_owned()).or_default() += 1;
         }
-        format!("{} requests: {counts:?}; {} server spans came twice", books.entries.len(), books.resent)
+        format!("{} requests: {counts:?}; {} server spans came twice", records.entries.len(), records.resent)
     }
 
     /// Everything that does not add up.
     pub fn audit(&self) -> Vec<String> {
-        let books = self.0.lock().unwrap();
-        let faults = books.entries.iter().filter_map(|entry| {
-            Some(format!("{}: {entry:?}, {:?}", books.fault(entry)?, books.traces(entry)))
+        let records = self.records.lock().unwrap();
+        let faults = records.entries.iter().filter_map(|entry| {
+            Some(format!("{}: {entry:?}, {:?}", records.fault(entry)?, records.traces(entry)))
         });
-        let idle = !books.entries.iter().any(|entry| entry.outcome == Ok(200));
+        let idle = !records.entries.iter().any(|entry| entry.outcome == Ok(200));
         faults.chain(idle.then(|| "no request succeeded".to_owned())).collect()
     }
 }
 
-impl Books {
-    fn is_victim(&self, worker: u32) -> bool {
-        self.doomed.iter().any(|(doomed, _)| *doomed == worker)
+impl Records {
+    fn was_killed(&self, worker: u32) -> bool {
+        self.killed.contains(&worker)
     }
 
     fn traces(&self, entry: &Entry) -> &[Trace] {
@@ -110,15 +141,14 @@ impl Books {
         let traces = self.traces(entry);
         let has = |error: &str| traces.iter().any(|trace| trace.error == error);
         let lost_worker = match traces.first().map(|trace| trace.worker).or(entry.worker) {
-            Some(worker) => self.is_victim(worker),
-            // Accepted and never read, so only the time says by whom.
-            None => self.doomed.iter().any(|(_, at)| *at <= entry.ended && entry.sent <= *at + DYING),
+            Some(worker) => self.was_killed(worker),
+            None => self.lost_connections.contains(&entry.connection),
         };
         // A worker can die between an answer and its record. Its note then stands for both.
         let died = has("worker_died");
         let rules = [
             (traces.iter().any(|trace| trace.span_id != traces[0].span_id), "two server spans"),
-            (died && !lost_worker, "a worker died that nobody harmed"),
+            (died && !lost_worker, "a worker died that was not killed"),
             match &entry.outcome {
                 Ok(_) if traces.is_empty() => (true, "answered, and no trace"),
                 Ok(200) => (
@@ -129,7 +159,7 @@ impl Books {
                 Ok(500) => (entry.path != "/panic" || !(has("panic") || died), "failed, and no panic's note"),
                 Ok(_) => (true, "a status that no route gives"),
                 Err(Unanswered::Refused) => (!traces.is_empty(), "refused, yet handled"),
-                Err(Unanswered::Broken(_)) => (!lost_worker, "no answer, from a worker that nobody harmed"),
+                Err(Unanswered::Broken(_)) => (!lost_worker, "no answer, from a worker that was not killed"),
             },
         ];
         rules.into_iter().find_map(|(broken, rule)| broken.then_some(rule))

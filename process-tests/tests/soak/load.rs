@@ -10,7 +10,7 @@ use std::{
 use futures_util::future::join_all;
 
 use crate::{
-    ledger::{Entry, Ledger},
+    ledger::{Connection, Entry, Ledger},
     rig::*,
     support::*,
 };
@@ -42,35 +42,43 @@ impl<'a> Load<'a> {
 
     fn exchange(
         &self,
-        client: &mut Client,
+        connection: &mut Connection,
         path: &'static str,
         worker: Option<u32>,
         read: impl FnOnce(&mut Client) -> io::Result<Reply>,
     ) -> Option<Reply> {
-        let (trace_id, sent) = (new_trace_id(), Instant::now());
+        let trace_id = new_trace_id();
         let parent = format!("00-{trace_id}-{CALLER_SPAN}-01");
+        let Connection { client, number } = connection;
         let reply = client.send("GET", path, &[("traceparent", &parent)]).and_then(|_| read(client));
         let outcome = reply.as_ref().map(|it| it.status).map_err(|it| Unanswered::Broken(it.to_string()));
-        self.ledger.enter(Entry { trace_id, path, worker, sent, ended: Instant::now(), outcome });
+        self.ledger.enter(Entry { trace_id, path, worker, connection: *number, outcome });
         reply.ok()
     }
 
     /// The reply, if the connection can be used again.
-    pub fn ask(&self, client: &mut Client, path: &'static str, worker: Option<u32>) -> Option<Reply> {
+    pub fn ask(&self, client: &mut Connection, path: &'static str, worker: Option<u32>) -> Option<Reply> {
         let reply = self.exchange(client, path, worker, Client::read);
         reply.filter(|reply| reply.header("connection") != Some("close"))
     }
 
-    /// A new connection, and the worker that has it.
-    pub fn introduce(&self) -> Option<(Client, u32)> {
-        let mut client = Client::connect(self.address).unwrap();
-        let worker = self.ask(&mut client, "/pid", None)?.body.parse().ok()?;
-        Some((client, worker))
+    pub fn connect(&self) -> Connection {
+        self.ledger.connections().open(self.address)
+    }
+
+    /// The worker that has the connection, if that can be used again.
+    pub fn ask_worker(&self, connection: &mut Connection) -> Option<u32> {
+        self.ask(connection, "/pid", None)?.body.parse().ok()
+    }
+
+    fn connect_to_worker(&self) -> Option<(Connection, u32)> {
+        let mut connection = self.connect();
+        self.ask_worker(&mut connection).map(|worker| (connection, worker))
     }
 
     pub fn kept_alive(mut self, going_on: &dyn Fn() -> bool) {
         while going_on() {
-            let Some((mut client, worker)) = self.introduce() else { continue };
+            let Some((mut client, worker)) = self.connect_to_worker() else { continue };
             loop {
                 let (path, asked) = (self.path(), Instant::now());
                 let reply = self.ask(&mut client, path, Some(worker));
@@ -85,7 +93,7 @@ impl<'a> Load<'a> {
     pub fn fresh(mut self, going_on: &dyn Fn() -> bool) {
         while going_on() {
             let path = self.path();
-            self.ask(&mut Client::connect(self.address).unwrap(), path, None);
+            self.ask(&mut self.connect(), path, None);
             thread::sleep(2 * BETWEEN_REQUESTS);
         }
     }
@@ -93,7 +101,7 @@ impl<'a> Load<'a> {
     /// Event streams, each read to its end: a whole one ends with the shutdown notice.
     pub fn streams(self, going_on: &dyn Fn() -> bool) {
         while going_on() {
-            let Some((mut client, worker)) = self.introduce() else { continue };
+            let Some((mut client, worker)) = self.connect_to_worker() else { continue };
             self.exchange(&mut client, "/events", Some(worker), |client| {
                 let (reply, mut last) = (client.read_head()?, String::new());
                 while reply.status == 200 && going_on() {
@@ -108,20 +116,29 @@ impl<'a> Load<'a> {
         }
     }
 
-    async fn ask_http2(&self, connection: &Http2, path: &'static str, worker: Option<u32>) -> Option<String> {
-        let (trace_id, sent) = (new_trace_id(), Instant::now());
+    async fn ask_http2(
+        &self,
+        &(ref connection, number): &(Http2, u64),
+        path: &'static str,
+        worker: Option<u32>,
+    ) -> Option<String> {
+        let trace_id = new_trace_id();
         let (outcome, body) = match connection.get(path, &trace_id).await {
             Ok((status, body)) => (Ok(status), Some(body)),
             Err(why) => (Err(why), None),
         };
-        self.ledger.enter(Entry { trace_id, path, worker, sent, ended: Instant::now(), outcome });
+        self.ledger.enter(Entry { trace_id, path, worker, connection: number, outcome });
         body
     }
 
     pub fn http2(mut self, going_on: &dyn Fn() -> bool) {
         block_on(async {
             while going_on() {
-                let connection = Http2::connect(self.address).await;
+                let Connection { client, number } = self.connect();
+                let stream = client.stream.into_inner();
+                stream.set_nonblocking(true).unwrap();
+                let connection =
+                    (Http2::over(tokio::net::TcpStream::from_std(stream).unwrap()).await, number);
                 let worker = self.ask_http2(&connection, "/pid", None).await.and_then(|it| it.parse().ok());
                 while worker.is_some() && going_on() {
                     let paths = [self.path(), self.path(), self.path()];

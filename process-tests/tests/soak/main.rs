@@ -1,7 +1,7 @@
 //! A seeded chaos run, with a ledger of every request.
 //!
 //! ```sh
-//! SOAK_SECONDS=600 SOAK_SEED=7 cargo test --test soak -- --nocapture
+//! SOAK_SECONDS=600 SOAK_SEED=7 cargo test -p process-tests --test soak -- --nocapture
 //! ```
 //!
 //! The seed fixes the order of the faults and of each client's requests, but not how they interleave.
@@ -12,6 +12,7 @@ use process_tests::rig;
 mod chaos;
 mod ledger;
 mod load;
+mod procfs;
 
 use std::{
     thread,
@@ -21,7 +22,7 @@ use std::{
 use crate::{chaos::Chaos, ledger::Ledger, load::Load, rig::*, support::*};
 
 const WORKERS: u64 = 2;
-/// What the supervisor allows in each seat.
+/// What the supervisor allows for each worker's index.
 const MOST_PROCESSES: usize = 12 * WORKERS as usize;
 const BETWEEN_FAULTS: Duration = Duration::from_millis(400);
 /// What the supervisor may gain: idle connections to the collector, and heap that it keeps.
@@ -33,7 +34,7 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
     let (length, seed) = (Duration::from_secs(knob("SOAK_SECONDS", 8)), knob("SOAK_SEED", 1));
     let (collector, ledger) = (Collector::start(), Ledger::default());
     let launch = fixture().exporting(&collector).env("OTEL_BSP_SCHEDULE_DELAY", 200);
-    let launch = launch.env("OTEL_BSP_EXPORT_TIMEOUT", 2000).set("workers", WORKERS).set("threads", 6);
+    let launch = launch.env("OTEL_BSP_EXPORT_TIMEOUT", 2000).set("workers", WORKERS);
     let mut server =
         launch.set("service_timeout", 0.4).set("term_on_timeout", 10).set("stuck_timeout", 3).start();
     let supervisor = server.child.id();
@@ -53,7 +54,7 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
         || {
             let started = Instant::now();
             while started.elapsed() < length {
-                chaos.strike();
+                chaos.inject();
                 thread::sleep(BETWEEN_FAULTS);
                 ledger.collect(&collector);
                 most_processes = most_processes.max(server.members().len());
@@ -69,15 +70,15 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
             server.signal(Signal::HUP);
         }
         thread::sleep(BETWEEN_FAULTS);
-        let calm = |(_, pid, phase): &(u64, u32, String)| phase == "serving" && !ledger.is_victim(*pid);
+        let calm = |(_, pid, phase): &(u64, u32, String)| phase == "serving" && !ledger.was_killed(*pid);
         (members.len() == WORKERS as usize && members.iter().all(calm)).then_some(members)
     });
     let after = (descriptors(supervisor), kilobytes(supervisor));
-    let struck = chaos.struck;
+    let injected = chaos.injected;
     assert!(server.stop().success());
     ledger.collect(&collector);
 
-    println!("seed {seed}, {length:?}: {struck:?}\n{}", ledger.summary());
+    println!("seed {seed}, {length:?}: {injected:?}\n{}", ledger.summary());
     println!(
         "at most {most_processes} workers; the supervisor's (descriptors, kB): {before:?}, then {after:?}"
     );

@@ -135,7 +135,7 @@ impl Processor {
     pub(super) fn use_recorder(&self) {
         spans::set_resource(self.resource());
         if let Some(sender) = self.sender() {
-            sender.with_queue(Queue::use_recorder);
+            sender.with_queue(|queue| queue.use_recorder(self.resource()));
         }
     }
 

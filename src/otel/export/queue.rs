@@ -63,6 +63,8 @@ pub(super) struct Queue {
     /// How many of the lost spans the collector has been told of, by the metric.
     lost_reported: u64,
     loss_record: Option<LossRecord>,
+    /// The resource that the recorder's spans are read with. Those of a dead worker stay out of it.
+    recorded_resource: Option<Arc<[u8]>>,
 }
 
 impl Queue {
@@ -79,10 +81,12 @@ impl Queue {
             lost: 0,
             lost_reported: 0,
             loss_record: None,
+            recorded_resource: None,
         }
     }
 
-    pub(super) fn use_recorder(&mut self) {
+    pub(super) fn use_recorder(&mut self, resource: &Arc<[u8]>) {
+        self.recorded_resource = Some(resource.clone());
         self.ordinary_room = self.ordinary_room.max(spans::pages_left() * 3 / 4 * PAGE_ROOM);
         self.room = self.room.max(2 * self.ordinary_room);
         self.loss_record = self.loss_record.take().or_else(LossRecord::new);
@@ -156,11 +160,16 @@ impl Queue {
         if too_full(self) || (!note && self.ordinary.size + size > self.ordinary_room) {
             return false;
         }
-        let spare = if size == PAGE_ROOM { self.spare.pop() } else { None };
-        let mut page = spare.unwrap_or_else(|| Page::new(size));
-        if note && size == PAGE_ROOM && !page.is_shared() {
-            self.trade_for_shared(&mut page);
-        }
+        let foreign = self.recorded_resource.as_ref().is_some_and(|own| !Arc::ptr_eq(own, resource));
+        let mut page = if foreign || size > PAGE_ROOM {
+            Page::on_heap(size)
+        } else {
+            let mut page = self.spare.pop().unwrap_or_else(Page::new);
+            if note && !page.is_shared() {
+                self.trade_for_shared(&mut page);
+            }
+            page
+        };
         page.set_notes(note);
         let fifo = self.fifo(note);
         fifo.size += page.size();

@@ -67,9 +67,9 @@ fn image() -> Image {
     let mut image = Image::new();
     image.resource(&codec::encode_resource(&Resource::builder_empty().with_service_name("dead").build()));
     image.panic(5, "oh no (at src/a.rs:12:3)");
-    image.card("/stuck", 1, 2, true);
+    image.request("/stuck", 1, 2, true);
     // The worker died between queueing this one's span and clearing its card and cell.
-    image.card("/done", 4, 2, false);
+    image.request("/done", 4, 2, false);
     let open = [("server", 1, 0), ("outer", 2, 1), ("inner", 3, 2), ("done", 4, 0)];
     // Damage can make spans their own ancestors.
     for (name, id, parent) in open.into_iter().chain([("hen", 5, 6), ("egg", 6, 5)]) {

@@ -10,7 +10,7 @@ use opentelemetry_sdk::trace::{Span, SpanData, SpanLimits};
 
 use crate::{
     otel::{Processor, codec, export::Scratch, noted},
-    recorder::spans::{CELL_ROOM, Cell, FRAMING, Record},
+    recorder::spans::{CELL_ROOM, FRAMING, OpenSpan, Record},
 };
 
 /// What can be done to an open span.
@@ -110,7 +110,7 @@ impl Recording {
     }
 
     /// Puts the span in the recorder as it is now, without its first `skipped` attributes.
-    pub(super) fn record(&self, skipped: usize, processor: &Processor) -> Option<Cell> {
+    pub(super) fn record(&self, skipped: usize, processor: &Processor) -> Option<OpenSpan> {
         if !processor.records() {
             return None;
         }
@@ -136,7 +136,7 @@ pub(super) struct Open {
     pub(super) recording: Recording,
     pub(super) sampled: bool,
     /// Dropped only after the span is queued, so that at every moment the recorder has it open or finished.
-    pub(super) record: Option<Cell>,
+    pub(super) record: Option<OpenSpan>,
 }
 
 impl Open {
@@ -181,10 +181,10 @@ impl Opening {
         context: &SpanContext,
         parent: SpanId,
         parent_is_remote: bool,
-    ) -> Option<Cell> {
+    ) -> Option<OpenSpan> {
         codec::encode_ids(context, parent, parent_is_remote, &mut self.bytes);
         let (scope, span) = self.bytes.split_at(self.scope_len);
-        Cell::new(Record { scope, span })
+        OpenSpan::new(Record { scope, span })
     }
 }
 

@@ -39,6 +39,10 @@ static ARRIVALS: Mutex<Vec<Weak<RequestGroup>>> = Mutex::new(Vec::new());
 /// Watches over `group` for as long as it exists. The first call starts every thread that a note needs,
 /// because a process may have none to give later.
 pub(crate) fn watch(group: &Arc<RequestGroup>) {
+    // The model check plays the watchdog itself.
+    if cfg!(all(test, lastwords_loom)) {
+        return;
+    }
     ARRIVALS.lock().push(Arc::downgrade(group));
     table::WATCHDOG.get_or_init(|| {
         panic::install_hook();

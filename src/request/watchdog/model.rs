@@ -18,8 +18,14 @@ use loom::thread::JoinHandle;
 
 use super::{Round, visit};
 use crate::{
-    Limit, Settings, TimeoutLayer, Worker,
-    request::{Answerer, group::RequestGroup, sink::Peer, table, table::model},
+    Limit, TimeoutLayer, Worker,
+    request::{
+        Responder,
+        sink::Peer,
+        state::{Event, Observed},
+        table,
+        table::model,
+    },
     util::{
         clock,
         clock::{NEVER, Nanos, SECOND},
@@ -52,7 +58,7 @@ impl Wake for Count {
     }
 }
 
-impl Answerer for Count {
+impl Responder for Count {
     fn peer(&self) -> &Peer {
         Box::leak(Box::default())
     }
@@ -62,8 +68,13 @@ impl Answerer for Count {
     }
 
     fn close_if_unanswered(&self) {}
+    fn break_off(&self) {}
     fn abandon(&self) {}
     fn subscribe(&self, _: bool) {}
+
+    fn is_closed_by_drain(&self) -> bool {
+        false
+    }
 }
 
 /// Loom's default stack is too small for an unoptimized build.
@@ -84,10 +95,10 @@ fn explore<T: Ord + Send + 'static>(model: fn(Worker) -> T) -> Vec<T> {
     loom.check(move || {
         let run = move || {
             model::reset();
-            let state = Arc::new(RequestGroup::new(Settings::new(), None, Box::new(drop)));
+            let worker = Worker::for_lone_layer();
             // With the cap used up, no real signal is sent.
-            while state.caps.allows_stack(true) {}
-            model(Worker { state, parts: Arc::default() })
+            while worker.group().caps().allows_stack(true) {}
+            model(worker)
         };
         let outcome = spawn(run).join().unwrap();
         seen.lock().push(outcome);
@@ -123,7 +134,7 @@ fn request(
 /// One round of the watchdog's. Returns when it would wake by itself.
 fn watch(round: &mut Round, now: Nanos) -> Nanos {
     round.now = now;
-    round.threads.look(now);
+    round.sightings.look(now);
     table::visit_due(now, NEVER, |slot| visit::visit(slot, round))
 }
 
@@ -133,14 +144,13 @@ fn watchdog() -> JoinHandle<()> {
         let (mut round, late) = (Round::default(), clock::now() + 3600 * SECOND);
         watch(&mut round, late);
         watch(&mut round, late + SECOND);
-        // As the reporter would when it is done with the notes.
-        drop(model::take_jobs());
+        model::finish_notes();
     })
 }
 
 /// Checks that the slot was freed once, with the future and the notes gone.
 fn assert_freed() {
-    drop(model::take_jobs());
+    model::finish_notes();
     assert_eq!(model::take_idle(), 1);
 }
 
@@ -165,19 +175,23 @@ fn either_the_handler_answers_or_the_timeout_does() {
 }
 
 #[test]
-fn task_that_parks_as_its_deadline_passes_is_woken() {
+fn task_that_parks_as_its_time_is_cut_is_woken() {
     let outcomes = explore(|worker| {
         let wakes = Arc::<Count>::default();
-        let mut future = request(&worker, &Arc::default(), SPENT, usize::MAX);
-        let watchdog = spawn(|| watch(&mut Round::default(), clock::now() + 3600 * SECOND));
+        let mut future = request(&worker, &Arc::default(), Limit::Default, usize::MAX);
+        let group = worker.group().clone();
+        let watchdog = spawn(move || {
+            group.cut();
+            watch(&mut Round::default(), clock::now())
+        });
         let ready = future.as_mut().poll(&mut Context::from_waker(&wakes.clone().into())).is_ready();
         watchdog.join().unwrap();
-        let outcome = (ready, wakes.get());
+        let outcome = (ready, !ready && wakes.get() == 1);
         drop(future);
         assert_freed();
         outcome
     });
-    assert_eq!(outcomes, [(false, 1), (true, 0)]);
+    assert_eq!(outcomes, [(false, true), (true, false)]);
 }
 
 #[test]
@@ -191,7 +205,7 @@ fn client_that_leaves_as_the_deadline_passes_frees_the_slot_once() {
         assert_freed();
         (answers.get(), worker.timeouts())
     });
-    assert_eq!(outcomes, [(0, 0), (1, 1)]);
+    assert_eq!(outcomes, [(0, 0), (0, 1), (1, 1)]);
 }
 
 #[test]
@@ -199,21 +213,23 @@ fn watchdog_never_sleeps_through_a_deadline_that_was_brought_forward() {
     let outcomes = explore(|worker| {
         let future = request(&worker, &Arc::default(), Limit::Default, usize::MAX);
         let mut round = Round::default();
-        let halfway = watch(&mut round, clock::now());
-        let ticket = model::ticket();
+        let first_sample = watch(&mut round, clock::now());
+        let handle = model::first_request();
+        // That leaves the chunk due, and the slot not until its second sample, after 1.7 s.
+        handle.with(|entry| entry.handle_at(Event::Timer(Observed::default()), first_sample));
         model::WOKEN.set(false);
 
-        // This round resets the chunk's `earliest`, visits the slot, and plans for the old deadline.
-        let watchdog = spawn(move || watch(&mut round, halfway));
-        let deadline = ticket.change(|entry| {
-            entry.budget.granted -= SECOND;
-            entry.deadline()
+        // This round resets the chunk's `earliest`, visits the slot, and plans for the second sample.
+        let watchdog = spawn(move || watch(&mut round, first_sample));
+        let deadline = handle.with(|entry| {
+            entry.handle(Event::Grant(3 * SECOND / 2));
+            entry.state().due()
         });
         let planned = watchdog.join().unwrap();
         // The plan holds, or the watchdog is woken and then makes one that does.
         let in_time = Some(planned) <= deadline;
         let woken = model::WOKEN.get();
-        assert!(in_time || (woken && Some(watch(&mut Round::default(), halfway)) <= deadline));
+        assert!(in_time || (woken && Some(watch(&mut Round::default(), first_sample)) <= deadline));
         drop(future);
         assert_freed();
         in_time
