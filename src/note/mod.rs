@@ -40,7 +40,7 @@ pub enum Cause {
     Stalled,
     /// Its response body failed.
     BodyError,
-    /// Too many threads were blocked for it to be served.
+    /// No thread was free to serve it: too many were blocked, or the worker exited before one read it.
     Refused,
 }
 
@@ -113,7 +113,7 @@ pub struct Note {
     pub count: u64,
     /// A panic's message and location.
     pub panic: Option<String>,
-    /// The error that the response body gave.
+    /// The error that the response body gave, or why the request was refused.
     pub error: Option<String>,
     /// Where its time went, the largest share first.
     pub waits: Vec<Wait>,

@@ -31,6 +31,9 @@ impl Note {
             }
             Cause::Panic => format!("panicked after {elapsed:.3} s"),
             Cause::Shutdown => format!("was cut by the drain after {elapsed:.3} s"),
+            Cause::Cancelled if self.request.as_ref().is_some_and(|request| request.job) => {
+                format!("was dropped after {elapsed:.3} s")
+            }
             Cause::Cancelled => format!("lost its client after {elapsed:.3} s"),
             Cause::WorkerDied if self.request.is_none() => {
                 format!("crashed outside any request ({})", self.worker_exit.as_deref().unwrap_or_default())
@@ -43,6 +46,7 @@ impl Note {
             Cause::Stuck => format!("has run no task for {elapsed:.3} s"),
             Cause::Stalled => format!("stalled in its response body after {elapsed:.3} s"),
             Cause::BodyError => format!("failed in its response body after {elapsed:.3} s"),
+            Cause::Refused if self.error.is_some() => "was refused".to_owned(),
             Cause::Refused => "was refused, because too many threads are blocked".to_owned(),
         };
         match (self.blocked, self.cause) {

@@ -17,6 +17,7 @@ use super::{
     census::Census,
     events::RequestEvent,
     live::Live,
+    refusal::Intake,
     sink::{self, Sink},
     tally::Tally,
 };
@@ -50,6 +51,8 @@ pub(crate) struct RequestGroup {
     events: OnceLock<broadcast::Sender<RequestEvent>>,
     recent_notes: Mutex<RecentNotes>,
     runtime: OnceLock<Handle>,
+    /// One for each listener of our own server.
+    intakes: Mutex<Vec<Arc<dyn Intake>>>,
     /// Set when deadlines follow tokio's clock.
     test_clock: OnceLock<tokio::time::Instant>,
     /// Until `max_requests`. Relaxed: exactly one request sees the 1, whatever the order.
@@ -88,6 +91,7 @@ impl RequestGroup {
             events: OnceLock::new(),
             recent_notes: Mutex::default(),
             runtime: OnceLock::new(),
+            intakes: Mutex::default(),
             test_clock: OnceLock::new(),
             requests_left: request_limit.map(AtomicU64::new),
             heartbeats: AtomicU64::new(0),
@@ -127,6 +131,15 @@ impl RequestGroup {
 
     pub(crate) fn blocking(&self) -> &Blocking {
         &self.blocking
+    }
+
+    #[cfg(feature = "serve")]
+    pub(crate) fn add_intake(&self, intake: Arc<dyn Intake>) {
+        self.intakes.lock().push(intake);
+    }
+
+    pub(crate) fn intakes(&self) -> Vec<Arc<dyn Intake>> {
+        self.intakes.lock().clone()
     }
 
     /// Who is in flight and has a stack.

@@ -16,6 +16,7 @@ pub(crate) mod head;
 mod in_flight;
 pub(crate) mod live;
 pub(crate) mod panic;
+pub(crate) mod refusal;
 pub(crate) mod reply;
 pub(crate) mod report;
 mod sampling;

@@ -39,6 +39,10 @@ impl Protocol {
             .unwrap_or(Self::Http)
     }
 
+    pub(crate) fn of_headers(headers: &HeaderMap) -> Self {
+        headers.get(header::CONTENT_TYPE).map_or(Self::Http, |it| Self::of_content_type(it.as_bytes()))
+    }
+
     fn content_type(self) -> &'static str {
         match self {
             Self::Http => "text/plain; charset=utf-8",

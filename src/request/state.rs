@@ -333,6 +333,8 @@ impl State {
             && elapsed >= allowed - GRPC_HEAD_START.min(allowed / 4);
         let cause = match self.kind {
             Kind::Body if by_drain || self.cut => Cause::Shutdown,
+            // A stream's client keeps the deadline after the head, and ends the call at about that time.
+            Kind::Body if at_own_deadline && elapsed < allowed.saturating_add(SECOND) => Cause::Timeout,
             Kind::Body | Kind::Task | Kind::Spawned => return Action::None,
             Kind::Request if at_own_deadline => Cause::Timeout,
             Kind::Request | Kind::Job if !self.exempt && elapsed >= WORTH_A_NOTE => Cause::Cancelled,

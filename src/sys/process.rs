@@ -64,3 +64,17 @@ pub(crate) fn trim_heap() {
         libc::malloc_trim(0);
     }
 }
+
+/// How many of the bytes written to `socket` its peer has not taken. Zero where that cannot be asked.
+#[cfg(feature = "serve")]
+pub(crate) fn unsent_bytes(_socket: BorrowedFd<'_>) -> u64 {
+    cfg_select! {
+        target_os = "linux" => {
+            let mut count: libc::c_int = 0;
+            // SAFETY: the descriptor is open, and `SIOCOUTQ`, which is `TIOCOUTQ`, writes one `int`.
+            unsafe { libc::ioctl(std::os::fd::AsRawFd::as_raw_fd(&_socket), libc::TIOCOUTQ, &raw mut count) };
+            count.try_into().unwrap_or(0)
+        }
+        _ => { 0 }
+    }
+}

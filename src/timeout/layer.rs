@@ -192,6 +192,12 @@ impl TimeoutLayer {
 }
 
 impl<M> TimeoutLayer<M> {
+    /// The timeout response, unless it depends on the request.
+    #[cfg(feature = "serve")]
+    pub(crate) fn fixed_response(&self) -> Option<Arc<Response<Bytes>>> {
+        self.shared.rules.response.clone()
+    }
+
     /// Computes each request's budget from its head.
     pub fn budget(mut self, rule: impl Fn(&Parts) -> Limit + Send + Sync + 'static) -> Self {
         Arc::make_mut(&mut self.shared).rules.set_rule(rule);

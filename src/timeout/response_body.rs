@@ -12,7 +12,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode, header};
 use http_body::{Body, Frame, SizeHint};
 use http_body_util::{
     Full,
@@ -73,10 +73,13 @@ macro_rules! erased {
         /// Makes the request last until the end of a body that [`streams`]. It comes back if it has failed first.
         pub(super) fn watch<B: 'static>(response: &mut Response<B>, mut in_flight: InFlight) -> Result<(), InFlight> {
             let (status, grpc_status) = (response.status(), reply::grpc_status(response.headers()));
-            let Some(protocol) = in_flight.begin_body(status) else { return Err(in_flight) };
+            let Some(asked) = in_flight.begin_body(status) else { return Err(in_flight) };
+            // Any route can be sent a gRPC request, and trailers would make another kind of body look whole.
+            let protocol = if asked == Protocol::Http { asked } else { Protocol::of_headers(response.headers()) };
+            let owed = content_length(response.headers());
             $($(#[$only])* if let Some(body) = (response.body_mut() as &mut dyn Any).downcast_mut::<$type>() {
                 let inner = mem::take(body);
-                *body = Erased::of_watched(Watched { inner, in_flight: Some(in_flight), protocol, status, grpc_status, broken: false });
+                *body = Erased::of_watched(Watched { inner, in_flight: Some(in_flight), protocol, status, grpc_status, owed, broken: false });
                 return Ok(());
             })*
             Ok(())
@@ -93,6 +96,10 @@ erased! {
     UnsyncBoxBody<Bytes, BoxError>, BoxError::from;
     BoxBody<Bytes, io::Error>, io::Error::from;
     UnsyncBoxBody<Bytes, io::Error>, io::Error::from;
+}
+
+fn content_length(headers: &HeaderMap) -> u64 {
+    headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0)
 }
 
 /// A box hides whether it holds bytes or a stream of a known length, so such a body is polled once to tell.
@@ -148,6 +155,8 @@ struct Watched<B: Erased> {
     protocol: Protocol,
     status: StatusCode,
     grpc_status: Option<u8>,
+    /// How many bytes of its `Content-Length` are still to come.
+    owed: u64,
     /// It has been ended in the application's place.
     broken: bool,
 }
@@ -190,6 +199,7 @@ impl<B: Erased> Body for Watched<B> {
                 if this.protocol != Protocol::Http {
                     this.grpc_status = this.protocol.status_in(frame).or(this.grpc_status);
                 }
+                this.owed = this.owed.saturating_sub(frame.data_ref().map_or(0, |data| data.len() as u64));
                 frame.is_trailers() || this.inner.is_end_stream()
             }
             Some(Err(error)) => {
@@ -199,6 +209,15 @@ impl<B: Erased> Body for Watched<B> {
             }
             None => true,
         };
+        if ended
+            && this.owed > 0
+            && let Some(in_flight) = &this.in_flight
+        {
+            in_flight.fail(
+                Cause::BodyError,
+                Some(format!("it ended {} bytes short of its Content-Length", this.owed)),
+            );
+        }
         if ended && let Err(failed) = this.complete() {
             return this.break_off(failed);
         }

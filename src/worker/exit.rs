@@ -15,7 +15,7 @@ use crate::{
         Event, Holder,
         phase::{Phase, Reason},
     },
-    request::{entry::Entry, group::RequestGroup, sink},
+    request::{entry::Entry, group::RequestGroup, refusal::Unserved, sink},
     util::log,
 };
 
@@ -40,13 +40,19 @@ pub(super) fn run(worker: &Shared) {
     lifecycle.wait_until(|state| schedule(worker).drain_at(state, since));
 
     lifecycle.handle(Event::BeginDrain(group.settings().notice_timeout));
-    if !drain(worker) {
+    let is_clean = drain(worker);
+    if !is_clean {
         cut(group, &name);
     }
 
     lifecycle.handle(Event::BeginHooks);
     let since = Instant::now();
     worker.hooks.run(reason, || schedule(worker).hooks_end_at(&lifecycle.state(), since));
+
+    if !is_clean {
+        // The backlog has filled while the hooks ran.
+        log_unserved(&name, refuse_waiting(group));
+    }
 
     lifecycle.handle(Event::BeginFlush);
     let delivery = flush(worker, reason, schedule(worker).flush_ends_at(&lifecycle.state(), Instant::now()));
@@ -103,18 +109,44 @@ fn poll_until(deadline: Instant, done: impl Fn() -> bool) {
     }
 }
 
-/// Gives what still runs its note and its answer.
+/// Gives what still runs its note and its answer, and so the requests that nothing has read.
 fn cut(group: &RequestGroup, name: &str) {
-    let lifecycle = group.lifecycle();
+    let (lifecycle, deadline) = (group.lifecycle(), Instant::now() + CLOSING / 2);
     let open = || group.count(is_unanswered);
-    let (requests, connections) = (open(), lifecycle.holders(Holder::Connection));
+    let (running, connections) = (open(), lifecycle.holders(Holder::Connection));
+    let subscribers = lifecycle.holders(Holder::Subscriber);
+    group.cut();
+    let unserved = refuse_waiting(group);
+    let requests = match (running + unserved.refused, unserved.unanswerable) {
+        (0, 1..) => "an unknown number of".to_owned(),
+        (count, 1..) => format!("at least {count}"),
+        (count, 0) => count.to_string(),
+    };
     log::warn(format!(
         "{name} cuts its drain, with {requests} requests unanswered and {connections} connections open"
     ));
-    group.cut();
-    if requests > 0 {
+    log_unserved(name, unserved);
+    if running > 0 {
         let sent = || lifecycle.holders(Holder::Connection) == 0 && lifecycle.state().is_drained();
-        poll_until(Instant::now() + CLOSING / 2, || open() == 0 && sent());
+        poll_until(deadline, || open() == 0 && sent());
+    }
+    // A connection that lingers after one of these answers counts as a subscriber.
+    poll_until(deadline, || lifecycle.holders(Holder::Subscriber) <= subscribers);
+}
+
+fn refuse_waiting(group: &RequestGroup) -> Unserved {
+    let state = group.lifecycle().state();
+    let has_successor = state.is_relieved() || (group.is_supervised() && state.stop().is_none());
+    group.intakes().iter().map(|intake| intake.refuse_waiting(!has_successor)).sum()
+}
+
+fn log_unserved(name: &str, unserved: Unserved) {
+    if unserved != Unserved::default() {
+        let Unserved { refused, unanswerable } = unserved;
+        log::warn(format!(
+            "{name} refused {refused} requests that no thread had read, and could not answer {unanswerable} \
+             connections with unread input (HTTP/2, TLS or part of a request)"
+        ));
     }
 }
 

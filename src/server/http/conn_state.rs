@@ -1,11 +1,17 @@
-//! A connection's socket and bookkeeping, shared by hyper, its requests and the watchdog.
+//! A connection's socket and bookkeeping, shared by hyper, its requests, the watchdog and the exit thread.
+//!
+//! Locks are taken in this order: an exchange's `answer`, then `socket`, then `usage`. An exchange's other
+//! locks, and `detached`, are held alone.
+
+pub(super) mod linger;
+pub(super) mod socket;
 
 use std::{
     fmt, io,
     net::SocketAddr,
     pin::Pin,
     sync::{
-        Arc, OnceLock,
+        Arc, MutexGuard, OnceLock, Weak,
         atomic::{AtomicBool, Ordering},
     },
     task::{Context, Poll, Waker},
@@ -14,13 +20,16 @@ use std::{
 use arrayvec::ArrayVec;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
-use super::closing::Usage;
+use self::socket::Socket;
+use super::{
+    closing::{Decision, Drain, Limits, Stuck, Usage},
+    exchange::Exchange,
+};
 use crate::{
-    lifecycle::{Hold, Holder},
+    lifecycle::Holder,
     request::{group::RequestGroup, sink::Peer},
-    sys,
     util::{
-        clock,
+        clock::{self, Nanos},
         socket::Stream,
         sync::{Mutex, SpinLock},
     },
@@ -30,65 +39,116 @@ use crate::{
 const SMALL_WRITE: usize = 2048;
 
 pub(super) struct ConnState {
-    pub(super) group: Arc<RequestGroup>,
-    pub(super) peer: Peer,
-    pub(super) socket: Mutex<Socket>,
-    pub(super) usage: SpinLock<Usage>,
+    group: Arc<RequestGroup>,
+    peer: Peer,
+    socket: Mutex<Socket>,
+    usage: SpinLock<Usage>,
+    /// The exchanges whose handlers run outside the connection's task.
+    detached: SpinLock<WeakList<Exchange>>,
     /// The connection's task.
-    pub(super) task: OnceLock<Waker>,
-    /// Part of a response may be in a buffer above the socket, or half written. Relaxed: the watchdog
-    /// reads it under the two locks that are released after it is set.
+    task: OnceLock<Waker>,
+    /// Part of a response may be in a buffer above the socket, or half written. Relaxed: other threads
+    /// read it under locks that are released after it is set.
     unflushed: AtomicBool,
+    /// Bytes have come in since a request last began or ended, and `usage` does not know. Relaxed: it is
+    /// set under the socket's lock and cleared under that of `usage`.
+    bytes_read: AtomicBool,
+    /// The body of the last HTTP/1 request has not been read to its end. Relaxed: a stale value only
+    /// makes a close linger.
+    uploading: AtomicBool,
     /// A request has shown that handlers run in the connection's own task. Relaxed: that task's alone.
-    pub(super) runs_handlers: AtomicBool,
-    /// Bytes have come in since a request last began or ended, and `usage` does not know. Relaxed: it
-    /// matters only on HTTP/1, where that task alone uses it.
-    pub(super) bytes_read: AtomicBool,
-    /// An HTTP/2 response has been broken off. Relaxed: the task is woken after it is set.
-    pub(super) has_broken: AtomicBool,
+    runs_handlers: AtomicBool,
+    /// An HTTP/2 response has been found stuck. Relaxed: the task is woken after it is set.
+    has_stuck: AtomicBool,
     /// Relaxed: set before the connection drops its requests.
-    pub(super) closed_by_drain: AtomicBool,
-}
-
-/// Locked around each system call, which is how the watchdog's write cannot fall inside another.
-pub(super) struct Socket {
-    /// `None` once hyper has let go of it.
-    stream: Option<Box<dyn Stream>>,
-    /// The watchdog has had the last word.
-    taken: bool,
-    /// Keeps the drain waiting.
-    pub(super) hold: Option<Hold>,
+    closed_by_drain: AtomicBool,
 }
 
 impl ConnState {
     pub(super) fn open(group: &Arc<RequestGroup>, stream: Box<dyn Stream>, peer: Peer) -> Connection {
-        let socket = Socket {
-            stream: Some(stream),
-            taken: false,
-            hold: Some(group.lifecycle().hold(Holder::Connection)),
-        };
-        let usage = SpinLock::new(Usage::new(clock::now()));
         Connection(Arc::new(Self {
             group: group.clone(),
             peer,
-            socket: Mutex::new(socket),
-            usage,
+            socket: Mutex::new(Socket::new(stream, group.lifecycle().hold(Holder::Connection))),
+            usage: SpinLock::new(Usage::new(clock::now())),
+            detached: SpinLock::default(),
             task: OnceLock::new(),
             unflushed: AtomicBool::new(false),
-            runs_handlers: AtomicBool::new(false),
             bytes_read: AtomicBool::new(false),
-            has_broken: AtomicBool::new(false),
+            uploading: AtomicBool::new(false),
+            runs_handlers: AtomicBool::new(false),
+            has_stuck: AtomicBool::new(false),
             closed_by_drain: AtomicBool::new(false),
         }))
+    }
+
+    #[inline]
+    pub(super) fn group(&self) -> &Arc<RequestGroup> {
+        &self.group
+    }
+
+    #[inline]
+    pub(super) fn peer(&self) -> &Peer {
+        &self.peer
+    }
+
+    /// While this is held, hyper can neither read nor write.
+    pub(super) fn socket(&self) -> MutexGuard<'_, Socket> {
+        self.socket.lock()
+    }
+
+    pub(super) fn set_task(&self, task: &Waker) {
+        self.task.get_or_init(|| task.clone());
+    }
+
+    /// Tells `usage` that a request has begun or ended, which accounts for all that has been read.
+    #[inline]
+    pub(super) fn count_request(&self, change: impl FnOnce(&mut Usage)) {
+        let mut usage = self.usage.lock();
+        change(&mut usage);
+        self.bytes_read.store(false, Ordering::Relaxed);
     }
 
     /// Starts `header_timeout` if what was last read has not become a request.
     #[inline]
     pub(super) fn note_bytes_read(&self) {
         if self.bytes_read.load(Ordering::Relaxed) {
-            self.bytes_read.store(false, Ordering::Relaxed);
-            self.usage.lock().bytes_read(clock::now);
+            self.count_request(|usage| usage.bytes_read(clock::now));
         }
+    }
+
+    /// A copy, as it will be once the connection's task has accounted for what it has read.
+    pub(super) fn usage(&self) -> Usage {
+        let locked = self.usage.lock();
+        let mut usage = *locked;
+        if self.bytes_read.load(Ordering::Relaxed) {
+            usage.bytes_read(clock::now);
+        }
+        usage
+    }
+
+    pub(super) fn change_usage(&self, change: impl FnOnce(&mut Usage)) {
+        change(&mut self.usage.lock());
+        self.wake_if_closing();
+    }
+
+    #[inline]
+    pub(super) fn begin(&self, exchange: &Arc<Exchange>) {
+        self.count_request(|usage| usage.request_began(exchange.is_http2()));
+        self.set_uploading(false);
+        self.runs_handlers.store(!exchange.is_detached(), Ordering::Relaxed);
+        if exchange.is_detached() {
+            self.detached.lock().push(exchange);
+        }
+    }
+
+    #[inline]
+    pub(super) fn runs_handlers(&self) -> bool {
+        self.runs_handlers.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn detached(&self) -> Vec<Arc<Exchange>> {
+        self.detached.lock().alive()
     }
 
     #[inline]
@@ -100,45 +160,97 @@ impl ConnState {
         self.unflushed.load(Ordering::Relaxed)
     }
 
-    /// If the socket outlives HTTP it has been upgraded, and is waited for as a subscriber is.
+    #[inline]
+    pub(super) fn set_uploading(&self, uploading: bool) {
+        self.uploading.store(uploading, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_uploading(&self) -> bool {
+        self.uploading.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn found_stuck(&self) {
+        self.has_stuck.store(true, Ordering::Relaxed);
+        self.wake_if_closing();
+    }
+
+    /// Whether any change may be the one after which the connection is closed.
+    #[inline]
+    pub(super) fn is_closing(&self) -> bool {
+        self.group.lifecycle().is_draining() || self.has_stuck.load(Ordering::Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn wake_if_closing(&self) {
+        if let Some(task) = self.task.get().filter(|_| self.is_closing()) {
+            task.wake_by_ref();
+        }
+    }
+
+    /// For the connection's task, which is the only one that begins exchanges. `tick` is whether its timer has fired.
+    pub(super) fn decide(&self, now: Nanos, tick: bool, limits: Limits, drain: Option<Drain>) -> Decision {
+        let output = self.socket.lock().output();
+        let mut stuck = Stuck::None;
+        if tick || self.has_stuck.load(Ordering::Relaxed) {
+            let open = self.detached().into_iter().filter(|exchange| exchange.is_open());
+            stuck = Stuck::of(open.map(|exchange| exchange.is_stuck(now, output, limits)));
+            self.has_stuck.fetch_or(stuck != Stuck::None, Ordering::Relaxed);
+        }
+        let mut usage = self.usage.lock();
+        usage.observe(output, now);
+        usage.decide(now, self.is_unflushed(), stuck, limits, drain)
+    }
+
+    /// Writes `last`, if the socket takes it at once, and ends the connection for the client.
+    pub(super) fn take(&self, last: &[u8]) {
+        self.socket.lock().take(last, self.is_uploading(), self.group.lifecycle());
+    }
+
+    /// For a response that has no other end than the connection's.
+    pub(super) fn reset_unless_shut_down(&self) {
+        self.socket.lock().set_resets_on_close(true);
+    }
+
     pub(super) fn leave_http(&self) {
-        let mut socket = self.socket.lock();
-        let upgraded = socket.stream.is_some().then(|| self.group.lifecycle().hold(Holder::Subscriber));
-        let _released = std::mem::replace(&mut socket.hold, upgraded);
-        drop(socket);
+        self.usage.lock().leave_http();
+        let _released = self.socket.lock().leave_http(self.group.lifecycle());
+    }
+
+    pub(super) fn set_closed_by_drain(&self) {
+        self.closed_by_drain.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn is_closed_by_drain(&self) -> bool {
+        self.closed_by_drain.load(Ordering::Relaxed)
     }
 }
 
-impl Socket {
-    /// Writes `last`, if the socket takes it at once, and ends the connection for the client.
-    pub(super) fn take(&mut self, last: &[u8]) {
-        if let Some(stream) = self.stream.as_ref().filter(|_| !self.taken) {
-            let _ = sys::process::write_now(stream.as_fd(), last);
-            let _ = rustix::net::shutdown(stream.as_fd(), rustix::net::Shutdown::Write);
+/// Values that need not say when they are gone.
+pub(super) struct WeakList<T>(Vec<Weak<T>>);
+
+impl<T> Default for WeakList<T> {
+    fn default() -> Self {
+        Self(Vec::new())
+    }
+}
+
+impl<T> WeakList<T> {
+    pub(super) fn push(&mut self, value: &Arc<T>) {
+        // Only when the list would grow, so that each value pays a constant for it.
+        if self.0.len() == self.0.capacity() {
+            self.0.retain(|value| value.strong_count() > 0);
+            self.0.reserve(self.0.len());
         }
-        self.taken = true;
+        self.0.push(Arc::downgrade(value));
     }
 
-    /// Closes the connection with a reset, for a body whose end only the connection's end would mark.
-    pub(super) fn reset(&mut self) {
-        if let Some(stream) = self.stream.take() {
-            let _ = rustix::net::sockopt::set_socket_linger(stream.as_fd(), Some(std::time::Duration::ZERO));
-        }
-    }
-
-    fn io<T>(
-        &mut self,
-        poll: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
-        match self.stream.as_deref_mut().filter(|_| !self.taken) {
-            Some(stream) => poll(Pin::new(stream)),
-            None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
-        }
+    pub(super) fn alive(&self) -> Vec<Arc<T>> {
+        self.0.iter().filter_map(Weak::upgrade).collect()
     }
 }
 
 /// A connection as it was accepted, for [`Server::wrap_connections`](crate::Server::wrap_connections).
-pub struct Connection(pub(super) Arc<ConnState>);
+pub struct Connection(Arc<ConnState>);
 
 impl Connection {
     /// The peer's address; `None` on a Unix socket.
@@ -147,13 +259,17 @@ impl Connection {
         self.0.peer.address
     }
 
-    fn write<T>(
+    pub(super) fn state(&self) -> &Arc<ConnState> {
+        &self.0
+    }
+
+    fn write(
         &self,
-        poll: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<io::Result<T>>,
-    ) -> Poll<io::Result<T>> {
+        write: impl FnOnce(Pin<&mut dyn Stream>) -> Poll<io::Result<usize>>,
+    ) -> Poll<io::Result<usize>> {
         let mut socket = self.0.socket.lock();
         self.0.set_unflushed(true);
-        socket.io(poll)
+        socket.poll_write(write)
     }
 }
 
@@ -163,12 +279,11 @@ impl AsyncRead for Connection {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let before = buffer.filled().len();
-        let polled = self.0.socket.lock().io(|stream| stream.poll_read(cx, buffer));
-        if buffer.filled().len() > before {
+        let mut socket = self.0.socket.lock();
+        if std::task::ready!(socket.poll_read(cx, buffer))? {
             self.0.bytes_read.store(true, Ordering::Relaxed);
         }
-        polled
+        Poll::Ready(Ok(()))
     }
 }
 
@@ -200,14 +315,15 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.0.socket.lock().io(|stream| stream.poll_shutdown(cx))
+        self.0.socket.lock().poll_shutdown(cx)
     }
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
         let mut socket = self.0.socket.lock();
-        let _closed = (socket.stream.take(), socket.hold.take());
+        socket.close(self.0.is_uploading(), self.0.group.lifecycle());
+        let _released = socket.release();
         drop(socket);
     }
 }

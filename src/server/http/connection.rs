@@ -1,14 +1,18 @@
 //! A connection's task.
 
+pub(super) mod relay;
+mod waiting;
+
 use std::{
     cell::RefCell,
     convert::Infallible,
     future::poll_fn,
     io,
     net::SocketAddr,
+    os::fd::BorrowedFd,
     pin::{Pin, pin},
-    sync::{Arc, atomic::Ordering},
-    task::{Context, Poll, Wake, Waker},
+    sync::Arc,
+    task::{Context, Poll},
     time::Duration,
 };
 
@@ -22,23 +26,27 @@ use tokio::{
 };
 use tower_service::Service;
 
+use self::waiting::Connections;
 use super::{
     closing::{Decision, Drain, Limits},
-    conn_state::{ConnState, Connection},
+    conn_state::{ConnState, Connection, linger},
     detached::Streams,
-    exchange::Exchange,
+    exchange::{Exchange, upload::Upload},
     response::{Responding, Sending},
     routes::{Dispatch, Routes},
     task,
 };
 use crate::{
     lifecycle::phase::Phase,
-    request::{RequestHandle, group::RequestGroup, sink::Peer},
+    request::{group::RequestGroup, sink::Peer},
     util::{clock, clock::NEVER, socket::Stream},
 };
 
 /// The largest request head. A larger one is answered 431.
 const LARGEST_HEAD: usize = 64 << 10;
+/// The most requests at once on an HTTP/2 connection. A gRPC client puts all its calls on one, and hyper's
+/// default of 200 would make the next wait where no deadline sees it.
+const MOST_STREAMS: u32 = 10_000;
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -54,7 +62,7 @@ impl Wrap {
     {
         let wrap = Arc::new(wrap);
         Self(Arc::new(move |shared, connection| {
-            let (wrap, conn) = (wrap.clone(), connection.0.clone());
+            let (wrap, conn) = (wrap.clone(), connection.state().clone());
             Box::pin(async move {
                 let wrapped = drive(&conn, shared.limits, pin!(wrap(connection)), |_| {}).await;
                 if let Some(Ok(io)) = wrapped {
@@ -73,6 +81,7 @@ pub(super) struct Shared {
     wrap: Option<Wrap>,
     http: auto::Builder<Streams>,
     limits: Limits,
+    connections: Arc<Connections>,
 }
 
 impl Shared {
@@ -80,12 +89,23 @@ impl Shared {
         let mut http = auto::Builder::new(Streams);
         // hyper's own header timeout sets a timer for each request, and also closes idle connections.
         http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
-        http.http2().enable_connect_protocol().max_header_list_size(LARGEST_HEAD as u32);
+        http.http2()
+            .enable_connect_protocol()
+            .max_header_list_size(LARGEST_HEAD as u32)
+            .max_concurrent_streams(MOST_STREAMS);
         let limits = Limits {
             header: clock::limit(group.settings().header_timeout),
             idle: clock::limit(group.settings().idle_timeout),
         };
-        Self { group, router, routes: Arc::new(routes), wrap, http, limits }
+        linger::start();
+        let connections = Connections::new(&group, wrap.is_some(), routes.layer().fixed_response());
+        Self { group, router, routes: Arc::new(routes), wrap, http, limits, connections }
+    }
+
+    /// While the result is held, a drain that is cut also answers the requests in the backlog of `listener`.
+    #[allow(dead_code)]
+    pub(super) fn answer_backlog_of(&self, listener: BorrowedFd<'_>) -> impl Sized + use<> {
+        self.connections.add_listener(listener)
     }
 }
 
@@ -95,9 +115,10 @@ pub(super) fn start(shared: &Arc<Shared>, stream: Box<dyn Stream>, address: Opti
         stream,
         Peer { address, secure: shared.wrap.is_some(), ..Peer::default() },
     );
+    shared.connections.add(connection.state());
     match &shared.wrap {
         Some(wrap) => task::spawn(wrap.0(shared.clone(), connection)),
-        None => task::spawn(serve(shared.clone(), connection.0.clone(), connection)),
+        None => task::spawn(serve(shared.clone(), connection.state().clone(), connection)),
     };
 }
 
@@ -110,6 +131,8 @@ async fn serve(
         router: RefCell::new(shared.router.clone()),
         routes: Arc::new(shared.routes.clone()),
         conn: conn.clone(),
+        #[cfg(feature = "grpc")]
+        local_address: std::cell::OnceCell::new(),
     };
     {
         let http = pin!(shared.http.serve_connection_with_upgrades(TokioIo::new(io), requests));
@@ -127,39 +150,40 @@ async fn drive<F: Future>(
 ) -> Option<F::Output> {
     let mut timer = pin!(tokio::time::sleep(Duration::from_secs(3600)));
     // Unconstrained: a poll that tokio's budget turned away would not be repeated, and leave no waker.
-    let mut draining = pin!(unconstrained(conn.group.lifecycle().reached(Phase::Draining)));
-    let mut exiting = pin!(conn.group.lifecycle().reached(Phase::Exiting));
+    let lifecycle = conn.group().lifecycle();
+    let mut draining = pin!(unconstrained(lifecycle.reached(Phase::Draining)));
+    let mut exiting = pin!(lifecycle.reached(Phase::Exiting));
     let (mut drain, mut shutting_down, mut relay) = (None, false, None);
     poll_fn(|cx| {
         let first = relay.is_none();
         let relay = relay.get_or_insert_with(|| {
-            conn.task.get_or_init(|| cx.waker().clone());
-            Waker::from(Arc::new(Relay(cx.waker().clone())))
+            conn.set_task(cx.waker());
+            relay::waker(cx.waker())
         });
-        let direct = conn.runs_handlers.load(Ordering::Relaxed);
-        let mut relayed = Context::from_waker(if direct { cx.waker() } else { relay });
+        let mut relayed = Context::from_waker(if conn.runs_handlers() { cx.waker() } else { relay });
         if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
             return Poll::Ready(Some(output));
         }
         conn.note_bytes_read();
         // A task's waker never changes, so the rest is polled only when it has something to say.
-        if !(first
-            || timer.is_elapsed()
-            || conn.has_broken.load(Ordering::Relaxed)
-            || conn.group.lifecycle().is_draining())
-        {
+        let tick = timer.is_elapsed();
+        if !(first || tick || conn.is_closing()) {
             return Poll::Pending;
         }
         let now = clock::now();
         if drain.is_none() && draining.as_mut().poll(cx).is_ready() {
-            let left = conn.group.lifecycle().state().notice_left();
+            let left = lifecycle.state().notice_left();
             drain = Some(Drain { since: now, notice_until: now + clock::nanos(left) });
         }
         if drain.is_some() && exiting.as_mut().poll(cx).is_ready() {
-            conn.closed_by_drain.store(true, Ordering::Relaxed);
+            conn.set_closed_by_drain();
             return Poll::Ready(None);
         }
-        let decision = conn.usage.lock().decide(now, conn.is_unflushed(), limits, drain);
+        let decision = conn.decide(now, tick, limits, drain);
+        if decision == Decision::Close {
+            // No response is left for a lingering close to save.
+            conn.set_uploading(false);
+        }
         if !matches!(decision, Decision::Serve(_)) && !std::mem::replace(&mut shutting_down, true) {
             shut_down(work.as_mut());
             if let Poll::Ready(output) = work.as_mut().poll(&mut relayed) {
@@ -170,7 +194,9 @@ async fn drive<F: Future>(
             return Poll::Pending;
         }
         let (Decision::Serve(again) | Decision::Shutdown(again)) = decision else {
-            conn.closed_by_drain.store(drain.is_some(), Ordering::Relaxed);
+            if drain.is_some() {
+                conn.set_closed_by_drain();
+            }
             return Poll::Ready(None);
         };
         let wait = Duration::from_nanos(if again == NEVER { 3600 * clock::SECOND } else { again - now });
@@ -183,29 +209,30 @@ async fn drive<F: Future>(
     .await
 }
 
-/// Wakes a connection's task so that a handler in another task, which then blocks, cannot take it along.
-struct Relay(Waker);
-
-impl Wake for Relay {
-    fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.0.wake_by_ref();
-        // tokio keeps the task that was woken last where no other thread can take it (tokio#4941).
-        // An empty one pushes ours out of there.
-        if RequestHandle::innermost().is_some() {
-            drop(tokio::runtime::Handle::try_current().map(|runtime| runtime.spawn(async {})));
-        }
-    }
-}
-
 struct Requests {
     /// A clone of the router for each connection, because calling it takes `&mut`.
     router: RefCell<Router>,
     routes: Arc<Arc<Routes>>,
     conn: Arc<ConnState>,
+    #[cfg(feature = "grpc")]
+    local_address: std::cell::OnceCell<Option<SocketAddr>>,
+}
+
+impl Requests {
+    /// Where tonic's `Request::remote_addr` and `local_addr` look.
+    #[cfg(feature = "grpc")]
+    fn add_tonic_addresses(&self, request: &mut Request<Incoming>, remote_addr: SocketAddr) {
+        use crate::request::reply::Protocol;
+
+        if request.method() == http::Method::POST && Protocol::of_headers(request.headers()) != Protocol::Http
+        {
+            let ask = || rustix::net::getsockname(self.conn.socket().fd()?).ok()?.try_into().ok();
+            let (local_addr, remote_addr) = (*self.local_address.get_or_init(ask), Some(remote_addr));
+            request
+                .extensions_mut()
+                .insert(tonic::transport::server::TcpConnectInfo { local_addr, remote_addr });
+        }
+    }
 }
 
 /// hyper's limit for HTTP/1 lets through what arrives in the same read as the limit is passed.
@@ -221,18 +248,21 @@ impl hyper::service::Service<Request<Incoming>> for Requests {
 
     #[inline]
     fn call(&self, mut request: Request<Incoming>) -> Responding {
-        let token = Exchange::begin(&self.conn, &request);
-        self.conn.runs_handlers.store(!token.0.is_detached(), Ordering::Relaxed);
-        if !token.0.http2 && is_too_large(&request) {
-            return Responding::refusal(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, token);
+        let open = Exchange::begin(&self.conn, &request);
+        if !open.is_http2() && is_too_large(&request) {
+            return Responding::refusal(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, open);
         }
-        if let Some(address) = self.conn.peer.address {
+        if let Some(address) = self.conn.peer().address {
             request.extensions_mut().insert(ConnectInfo(address));
+            #[cfg(feature = "grpc")]
+            self.add_tonic_addresses(&mut request, address);
         }
-        request.extensions_mut().insert(Dispatch { routes: self.routes.clone(), responder: token.0.clone() });
+        let responder = Arc::<Exchange>::clone(&open);
+        request.extensions_mut().insert(Dispatch { routes: self.routes.clone(), responder });
         // An empty body needs no box, and on HTTP/2 no lock that the connection shares.
-        let has_body = !request.body().is_end_stream();
-        let request = request.map(|body| if has_body { Body::new(body) } else { Body::empty() });
-        Responding::new(self.router.borrow_mut().call(request), token)
+        let request = request.map(|body| {
+            if body.is_end_stream() { Body::empty() } else { Body::new(Upload::new(&open, body)) }
+        });
+        Responding::new(self.router.borrow_mut().call(request), open)
     }
 }

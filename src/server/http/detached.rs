@@ -1,6 +1,6 @@
 //! A handler that runs apart from the future that answers, so that blocking it does not block the answer.
 //!
-//! On HTTP/2 both share one task. The stream's future rests in the exchange while the handler is
+//! On HTTP/2 both share one task. The stream's future is parked in the exchange while the handler is
 //! polled, and if that poll blocks, the watchdog gives the future a task of its own.
 
 use std::{
@@ -46,6 +46,7 @@ impl Future for DetachedHandler {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
         let mut this = self.project();
+        this.exchange.set_started();
         if let Some(Poll::Ready(Ok(response))) =
             this.handler.as_mut().as_pin_mut().map(|handler| handler.poll(cx))
         {

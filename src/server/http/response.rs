@@ -3,23 +3,25 @@
 use std::{
     convert::Infallible,
     pin::Pin,
+    sync::Arc,
     task::{Context, Poll, ready},
+    time::SystemTime,
 };
 
 use axum::{body::Body, response::IntoResponse};
 use bytes::{Buf, Bytes};
-use http::{HeaderValue, Response, StatusCode, header};
+use http::{Response, StatusCode, header};
 use http_body::{Frame, SizeHint};
 use tokio::task::JoinHandle;
 
-use super::{detached::DetachedHandler, exchange::OpenExchange, routes::Handler};
+use super::{connection::relay, detached::DetachedHandler, exchange::OpenExchange, routes::Handler};
 
 pub(super) struct Responding {
-    handler: Place,
-    token: Option<OpenExchange>,
+    handler: HandlerSite,
+    open: Option<OpenExchange>,
 }
 
-enum Place {
+enum HandlerSite {
     /// Not polled before hyper asks, which may yet find the client gone, or be unable to answer because
     /// the client has not read an earlier response.
     Here(Box<Handler>),
@@ -38,13 +40,13 @@ impl Drop for Task {
 
 impl Responding {
     #[inline]
-    pub(super) fn new(handler: Handler, token: OpenExchange) -> Self {
-        Self { handler: Place::Here(Box::new(handler)), token: Some(token) }
+    pub(super) fn new(handler: Handler, open: OpenExchange) -> Self {
+        Self { handler: HandlerSite::Here(Box::new(handler)), open: Some(open) }
     }
 
-    pub(super) fn refusal(status: StatusCode, token: OpenExchange) -> Self {
-        token.0.leave(status.into_response());
-        Self { handler: Place::Detached { _task: None }, token: Some(token) }
+    pub(super) fn refusal(status: StatusCode, open: OpenExchange) -> Self {
+        open.leave(status.into_response());
+        Self { handler: HandlerSite::Detached { _task: None }, open: Some(open) }
     }
 }
 
@@ -54,53 +56,51 @@ impl Future for Responding {
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        let exchange = &this.token.as_ref().expect("a response was polled after it completed").0;
+        let exchange = this.open.as_ref().expect("a response was polled after it completed");
         if exchange.is_detached()
-            && matches!(this.handler, Place::Here(_))
-            && let Place::Here(handler) =
-                std::mem::replace(&mut this.handler, Place::Detached { _task: None })
+            && matches!(this.handler, HandlerSite::Here(_))
+            && let HandlerSite::Here(handler) =
+                std::mem::replace(&mut this.handler, HandlerSite::Detached { _task: None })
         {
-            this.handler =
-                Place::Detached { _task: DetachedHandler::new(*handler, exchange.clone()).start().map(Task) };
+            this.handler = HandlerSite::Detached {
+                _task: DetachedHandler::new(*handler, Arc::clone(exchange)).start().map(Task),
+            };
         }
         let Ok(mut response) = match &mut this.handler {
-            Place::Here(handler) => ready!(Pin::new(handler).poll(cx)),
-            Place::Detached { .. } => match exchange.left_response(cx.waker()) {
+            HandlerSite::Here(handler) => ready!(Pin::new(handler).poll(cx)),
+            HandlerSite::Detached { .. } => match exchange.left_response(cx.waker()) {
                 Some(response) => Ok(response),
                 None => return Poll::Pending,
             },
         };
-        exchange.respond(response.status());
-        let status = response.status();
-        let last = exchange.conn.group.lifecycle().is_draining() || status == StatusCode::REQUEST_TIMEOUT;
-        if last && !exchange.http2 && status != StatusCode::SWITCHING_PROTOCOLS {
-            response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-        }
-        let token = this.token.take().expect("the token was just borrowed");
-        Poll::Ready(Ok(response.map(|body| Sending { body, token })))
+        exchange.respond(&mut response);
+        let open = this.open.take().expect("it was just borrowed");
+        Poll::Ready(Ok(response.map(|body| Sending { body, open, polled: false })))
     }
 }
 
 pub(super) struct Sending {
     body: Body,
-    token: OpenExchange,
+    open: OpenExchange,
+    polled: bool,
 }
 
 impl http_body::Body for Sending {
     type Data = Chunk;
     type Error = axum::Error;
 
+    #[inline]
     fn poll_frame(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Chunk>, axum::Error>>> {
-        let polled = Pin::new(&mut self.body).poll_frame(cx);
-        if matches!(polled, Poll::Ready(Some(Err(_)))) {
-            self.token.0.body_failed();
+        let http2 = self.open.is_http2();
+        // Bytes that are there at once cannot block, and are given in the first poll.
+        if http2 && (std::mem::replace(&mut self.polled, true) || self.body.size_hint().exact().is_none()) {
+            relay::release_connection();
         }
-        polled.map_ok(|frame| {
-            frame.map_data(|bytes| Chunk { bytes, _token: self.token.0.http2.then(|| self.token.clone()) })
-        })
+        let polled = Pin::new(&mut self.body).poll_frame(cx);
+        polled.map_ok(|frame| frame.map_data(|bytes| Chunk { bytes, open: http2.then(|| self.open.clone()) }))
     }
 
     fn is_end_stream(&self) -> bool {
@@ -114,17 +114,14 @@ impl http_body::Body for Sending {
 
 impl Drop for Sending {
     fn drop(&mut self) {
-        // hyper has the end of the response in its buffer, or is about to.
-        if !self.token.0.http2 {
-            self.token.0.conn.set_unflushed(true);
-        }
+        self.open.body_dropped();
     }
 }
 
 /// HTTP/2 holds a body's bytes back for flow control, long after it has dropped the body.
 pub(super) struct Chunk {
     bytes: Bytes,
-    _token: Option<OpenExchange>,
+    open: Option<OpenExchange>,
 }
 
 impl Buf for Chunk {
@@ -138,5 +135,27 @@ impl Buf for Chunk {
 
     fn advance(&mut self, count: usize) {
         self.bytes.advance(count);
+        if let Some(open) = &self.open {
+            open.chunk_moved();
+        }
     }
+}
+
+/// An HTTP/1.1 response that closes its connection, for a thread that answers without hyper.
+pub(super) fn render(response: &Response<Bytes>, is_head: bool) -> Vec<u8> {
+    let (status, length) = (response.status(), response.body().len());
+    let date = httpdate::fmt_http_date(SystemTime::now());
+    let mut bytes =
+        format!("HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {length}\r\ndate: {date}\r\n")
+            .into_bytes();
+    for (name, value) in response.headers() {
+        if name != header::CONNECTION && name != header::DATE {
+            bytes.extend([name.as_str().as_bytes(), b": ", value.as_bytes(), b"\r\n"].concat());
+        }
+    }
+    bytes.extend(b"\r\n");
+    if !is_head {
+        bytes.extend(response.body());
+    }
+    bytes
 }

@@ -63,6 +63,10 @@ impl Routes {
         (router, Self { layer, generates_ids, all, used: ThreadLocal::new() })
     }
 
+    pub(super) fn layer(&self) -> &TimeoutLayer {
+        &self.layer
+    }
+
     #[inline]
     fn call(&self, number: usize, mut request: Request) -> RouteFuture<Infallible> {
         if self.generates_ids {

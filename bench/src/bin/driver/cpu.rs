@@ -176,6 +176,28 @@ pub fn untraced(options: &Options) -> Result<()> {
     Ok(())
 }
 
+pub fn streams(options: &Options) -> Result<()> {
+    let rounds = options.rounds(6);
+    let columns = "response | `run` | the layer alone | bare axum | layer's ratio | `run`'s ratio | target";
+    table("CPU, streamed responses", &method(rounds), columns);
+    for (protocol, load) in [("HTTP/1.1", Load::Wrk), ("HTTP/2", Load::H2load)] {
+        for (chunks, path) in [("256 × 64 B", "/stream/256/64"), ("16 × 64 KiB", "/stream/16/65536")] {
+            let name = format!("{protocol}, {chunks}");
+            if !name.contains(&options.only) || !installed(load.program()) {
+                continue;
+            }
+            let entrant = |stack| Entrant::new(server(stack), None);
+            let (mut ours, mut layer, mut bare) =
+                (entrant(stack::RUN)?, entrant(stack::LAYER)?, entrant(stack::BARE)?);
+            compete(vec![&mut ours, &mut layer, &mut bare], load, path, rounds)?;
+            let times = [&ours, &layer, &bare].map(|entrant| spread(&entrant.micros)).join(" | ");
+            let over_bare = |entrant| paired(entrant, &bare, |entrant, bare| entrant / bare);
+            row!("{name} | {times} | {:.2} | {}", over_bare(&layer), ratio(over_bare(&ours), 1.0, 1.03));
+        }
+    }
+    Ok(())
+}
+
 fn layers(rounds: usize) -> Result<()> {
     let columns = "peer | lastwords' layer | the peer's | bare axum | ratio | target";
     table("CPU, a layer under `axum::serve`", "The ratio is of what each adds. HTTP/1.1, wrk.", columns);

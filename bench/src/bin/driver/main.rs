@@ -26,6 +26,7 @@ const USUAL: &[Part] = &[
     ("layer", layer::run),
     ("memory", memory::run),
     ("cpu", cpu::untraced),
+    ("streams", cpu::streams),
     ("traced", cpu::traced),
     ("lateness", lateness::run),
     ("idle", idle::run),

@@ -8,7 +8,12 @@ use std::{
     time::{Duration, SystemTime},
 };
 
-use axum::{Json, Router, extract::Path, routing::get};
+use axum::{
+    Json, Router,
+    body::{Body, Bytes},
+    extract::Path,
+    routing::get,
+};
 use lastwords::TimeoutLayer;
 use lastwords_bench::stack;
 
@@ -24,10 +29,18 @@ pub fn router() -> Router {
     (0..more)
         .fold(Router::new(), add)
         .route("/hello", get(async || "hello"))
+        .route("/stream/{count}/{size}", get(stream))
         .route("/ten", get(ten))
         .route("/hang/{number}", get(hang))
         .route("/block/{number}", get(block))
         .route("/starts", get(async || Json(std::mem::take(&mut *STARTS.lock().unwrap()))))
+}
+
+/// `count` chunks of `size` bytes, each ready at once.
+async fn stream(Path((count, size)): Path<(usize, usize)>) -> Body {
+    static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
+    let chunk = Ok::<_, std::convert::Infallible>(Bytes::from_static(&ZEROS[..size]));
+    Body::from_stream(futures_util::stream::iter(std::iter::repeat_n(chunk, count)))
 }
 
 /// With the server span, ten spans.
