@@ -1,11 +1,16 @@
 //! The layer in this process, on stacks other than axum's.
 
-use std::{convert::Infallible, future::pending};
+use std::{convert::Infallible, future::pending, io, time::Duration};
 
 use bytes::Bytes;
+use futures_util::{StreamExt, stream};
 use http::{Request, Response};
-use http_body_util::{BodyExt, Full, combinators::BoxBody};
-use lastwords::{Phase, Reason, Settings, TimeoutLayer, Worker};
+use http_body::{Body, Frame};
+use http_body_util::{
+    BodyExt, Full, StreamBody,
+    combinators::{BoxBody, UnsyncBoxBody},
+};
+use lastwords::{BoxError, Phase, Reason, Settings, TimeoutLayer, Worker};
 use tower::{Layer, ServiceExt};
 
 fn simulated(settings: Settings) -> Worker {
@@ -51,4 +56,47 @@ async fn clones_and_separate_layers_of_a_worker_share_its_count() {
     time_out::<()>(&TimeoutLayer::for_worker(&worker)).await;
     worker.draining().await;
     assert_eq!(worker.reason(), Some(Reason::Threshold));
+}
+
+/// One frame, and then nothing for ever.
+fn stalling<E: Send + Sync + 'static>() -> impl Body<Data = Bytes, Error = E> + Send + Sync + 'static {
+    StreamBody::new(stream::iter([Ok(Frame::data(Bytes::from("row")))]).chain(stream::pending()))
+}
+
+async fn respond<B: Default + 'static>(worker: &Worker, body: B) -> B {
+    let mut body = Some(body);
+    let service = tower::service_fn(|_: Request<()>| {
+        std::future::ready(Ok::<_, Infallible>(Response::new(body.take().unwrap())))
+    });
+    TimeoutLayer::for_worker(worker).layer(service).oneshot(Request::new(())).await.unwrap().into_body()
+}
+
+async fn assert_watched<B: Body + Default + Unpin + 'static>(body: B) {
+    let worker = simulated(Settings::new().stall_timeout(Duration::from_secs(5)));
+    let mut body = respond(&worker, body).await;
+    assert!(body.frame().await.unwrap().is_ok());
+    assert_eq!(worker.in_flight(), 1);
+    assert!(body.frame().await.unwrap().is_err());
+    assert_eq!((worker.in_flight(), worker.timeouts()), (0, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn stalled_body_is_cut_in_each_type_that_can_be_wrapped() {
+    #[cfg(feature = "axum")]
+    assert_watched(axum::body::Body::new(stalling::<io::Error>())).await;
+    #[cfg(feature = "grpc")]
+    assert_watched(tonic::body::Body::new(stalling::<io::Error>())).await;
+    assert_watched(BoxBody::new(stalling::<BoxError>())).await;
+    assert_watched(BoxBody::new(stalling::<io::Error>())).await;
+    assert_watched(UnsyncBoxBody::new(stalling::<BoxError>())).await;
+    assert_watched(UnsyncBoxBody::new(stalling::<io::Error>())).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn request_ends_at_the_head_if_its_body_is_whole_or_cannot_be_wrapped() {
+    let worker = simulated(Settings::new());
+    let whole = respond(&worker, Full::new(Bytes::from("all")).map_err(BoxError::from).boxed()).await;
+    let _unwrapped = respond(&worker, BoxBody::new(stalling::<Infallible>())).await;
+    assert_eq!((worker.in_flight(), whole.size_hint().exact()), (0, Some(3)));
+    assert_eq!(whole.collect().await.unwrap().to_bytes(), "all");
 }
