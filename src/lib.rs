@@ -66,8 +66,10 @@ mod manual {
     pages! {
         readme: "../README.md",
         adopting: "../docs/adopting.md",
+        bodies: "../docs/bodies.md",
         budgets: "../docs/budgets.md",
         connector: "../docs/connector.md",
+        jobs: "../docs/jobs.md",
         migrating: "../docs/migrating.md",
         notice: "../docs/notice.md",
         running: "../docs/running.md",

@@ -76,8 +76,9 @@ macro_rules! erased {
             let Some(asked) = in_flight.begin_body(status) else { return Err(in_flight) };
             // Any route can be sent a gRPC request, and trailers would make another kind of body look whole.
             let protocol = if asked == Protocol::Http { asked } else { Protocol::of_headers(response.headers()) };
-            let owed = content_length(response.headers());
+            let declared = content_length(response.headers());
             $($(#[$only])* if let Some(body) = (response.body_mut() as &mut dyn Any).downcast_mut::<$type>() {
+                let owed = declared.or(body.size_hint().exact()).unwrap_or(0);
                 let inner = mem::take(body);
                 *body = Erased::of_watched(Watched { inner, in_flight: Some(in_flight), protocol, status, grpc_status, owed, broken: false });
                 return Ok(());
@@ -98,8 +99,8 @@ erased! {
     UnsyncBoxBody<Bytes, io::Error>, io::Error::from;
 }
 
-fn content_length(headers: &HeaderMap) -> u64 {
-    headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok()).unwrap_or(0)
+fn content_length(headers: &HeaderMap) -> Option<u64> {
+    headers.get(header::CONTENT_LENGTH)?.to_str().ok()?.parse().ok()
 }
 
 /// A box hides whether it holds bytes or a stream of a known length, so such a body is polled once to tell.

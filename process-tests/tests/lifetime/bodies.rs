@@ -36,8 +36,8 @@ async fn body_that_dies_is_broken_for_the_client_and_has_a_note() {
         let site = Site::start(host, |it| it.set("stall_timeout", 0.5));
         for (http, framing) in framings() {
             for (how, cause, marker) in endings {
-                let (response, trace) = site.get(http, &format!("/{framing}/{how}")).await;
-                assert_eq!(text(response).await, None, "{host} {http:?} {framing} {how}");
+                let (request, trace) = traced("GET", &format!("/{framing}/{how}"));
+                assert!(site.connect(http).await.breaks(request).await, "{host} {http:?} {framing} {how}");
                 let span = site.collector.server_span(&trace);
                 assert_note(&span, cause, marker);
                 assert_eq!(span.get("http.response.status_code"), "200");
@@ -51,8 +51,8 @@ async fn body_shorter_than_its_content_length_has_a_note() {
     let site = Site::start("run", |it| it);
     for http in BOTH {
         for path in ["/declared/short", "/sized/short"] {
-            let (response, trace) = site.get(http, path).await;
-            assert_eq!(text(response).await, None);
+            let (request, trace) = traced("GET", path);
+            assert!(site.connect(http).await.breaks(request).await);
             assert_note(&site.collector.server_span(&trace), "body_error", "");
         }
     }

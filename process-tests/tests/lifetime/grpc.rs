@@ -104,7 +104,8 @@ async fn grpc_web_call_keeps_its_timeout_and_gets_status_4() {
         for content_type in ["application/grpc-web", "application/grpc-web-text"] {
             let request =
                 traced("POST", "/unread/hang").0.header("content-type", format!("{content_type}+proto"));
-            let response = site.connect(http).await.send(request.header("grpc-timeout", "100m")).await;
+            let response =
+                site.connect(http).await.send(request.header("grpc-timeout", "100m")).await.unwrap();
             assert_eq!(response.status(), 200);
             assert_eq!(
                 [&response.headers()["grpc-status"], &response.headers()["content-type"]],
@@ -119,6 +120,6 @@ async fn grpc_content_type_cannot_make_another_routes_broken_body_look_whole() {
     let site = Site::start("run", |it| it);
     for http in BOTH {
         let request = traced("POST", "/chunked/panic").0.header("content-type", "application/grpc");
-        assert_eq!(text(site.connect(http).await.send(request).await).await, None);
+        assert!(site.connect(http).await.breaks(request).await);
     }
 }

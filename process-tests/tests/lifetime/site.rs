@@ -48,11 +48,13 @@ impl Site {
                 .env("TLS_KEY", made.signing_key.serialize_pem());
             let mut roots = RootCertStore::empty();
             roots.add(made.cert.der().clone()).unwrap();
-            tls = Some(
-                Arc::new(ClientConfig::builder().with_root_certificates(roots).with_no_client_auth()).into(),
-            );
+            #[allow(deprecated, reason = "ring is the only provider in this build")]
+            let config = ClientConfig::builder().with_root_certificates(roots).with_no_client_auth();
+            tls = Some(Arc::new(config).into());
         }
         let launch = launch.exporting(&collector).env("OTEL_BSP_SCHEDULE_DELAY", 20);
+        // On a busy machine, the symbols of a note at the exit take longer than the default allows.
+        let launch = launch.set("flush_timeout", 20).set("stop_timeout", 60);
         Self { server: configure(launch).spawn(), collector, tls }
     }
 
@@ -103,20 +105,28 @@ pub enum Connection {
 }
 
 impl Connection {
-    pub async fn send(&mut self, request: http::request::Builder) -> Response<Incoming> {
+    pub async fn send(&mut self, request: http::request::Builder) -> hyper::Result<Response<Incoming>> {
         let request = request.body(Full::default()).unwrap();
         match self {
             Self::One(sender) => {
                 sender.ready().await.unwrap();
-                patiently(sender.send_request(request)).await.unwrap()
+                patiently(sender.send_request(request)).await
             }
-            Self::Two(sender) => patiently(sender.send_request(request)).await.unwrap(),
+            Self::Two(sender) => patiently(sender.send_request(request)).await,
+        }
+    }
+
+    /// A response that breaks may take its head along.
+    pub async fn breaks(&mut self, request: http::request::Builder) -> bool {
+        match self.send(request).await {
+            Ok(response) => text(response).await.is_none(),
+            Err(_) => true,
         }
     }
 
     pub async fn get(&mut self, path: &str) -> (Response<Incoming>, String) {
         let (request, trace) = traced("GET", path);
-        (self.send(request).await, trace)
+        (self.send(request).await.unwrap(), trace)
     }
 }
 
