@@ -22,8 +22,20 @@ fn pid(id: u32) -> Pid {
     Pid::from_raw(id as i32).unwrap()
 }
 
+/// Returns once a STOP has taken effect.
 pub fn signal(process: u32, signal: Signal) {
     rustix::process::kill_process(pid(process), signal).unwrap();
+    if signal == Signal::STOP {
+        eventually("the process to stop", || (!is_running(process)).then_some(()));
+    }
+}
+
+/// Whether any of its threads is neither stopped nor dead.
+pub fn is_running(process: u32) -> bool {
+    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
+    threads
+        .filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok())
+        .any(|stat| stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['T', 't', 'Z', 'X'])))
 }
 
 pub fn alive(process: u32) -> bool {

@@ -33,6 +33,9 @@ pub(super) const MOST_BLOCKED: usize = 256;
 const MOST_WITH_BEGUN: usize = MOST_BLOCKED + 128;
 /// With this many every request is, because tokio's blocking pool has 512 threads by default.
 pub(crate) const MOST_HANDED_OVER: usize = MOST_WITH_BEGUN + 64;
+/// With this many polls handed over that have not been seen to block, the routes that block wait their turn,
+/// and with twice as many all do. Otherwise a server that is only short of processors would start thread after thread.
+const MOST_UNPROVEN: usize = 32;
 /// A route counts as one that blocks if it holds this many threads, and not for one slow poll.
 const FEWEST_FOR_REFUSAL: usize = 4;
 /// How long a route's polls are handed over after it last blocked.
@@ -82,6 +85,8 @@ pub(crate) struct Blocking {
 #[derive(Debug, Default)]
 struct Policy {
     every_route: bool,
+    /// How many threads have been seen blocked.
+    blocked: usize,
     routes: HashMap<RouteKey, BlockingRoute>,
 }
 
@@ -135,6 +140,7 @@ impl Blocking {
             route.last_seen = now;
             route.blocked += 1;
         }
+        policy.blocked = policy.routes.values().map(|route| route.blocked).sum();
         every_route || !policy.routes.is_empty()
     }
 
@@ -144,23 +150,41 @@ impl Blocking {
     }
 }
 
-/// Whether a request or a job must be refused in place of being polled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Admission {
+    Poll,
+    /// Let the other tasks run first.
+    Yield,
+    Refuse,
+}
+
+/// Whether there is a thread to spare for a poll that may block.
 #[cold]
-pub(super) fn refuses(slot: &'static Slot, first_poll: bool) -> bool {
+pub(super) fn admit(slot: &'static Slot, first_poll: bool) -> Admission {
     slot.with(|entry| {
         let blocking = entry.group().blocking();
         let handed_over = blocking.handed_over.load(Ordering::Relaxed);
-        if entry.state().kind().is_task()
-            || handed_over < if first_poll { MOST_BLOCKED } else { MOST_WITH_BEGUN }
-        {
-            return false;
+        // A poll inside another's has its thread, and one that has its verdict runs nothing.
+        if handed_over < MOST_UNPROVEN || threads::current().is_some() || !entry.state().is_open() {
+            return Admission::Poll;
         }
         let policy = blocking.policy.lock();
-        handed_over >= MOST_HANDED_OVER
-            || policy
-                .routes
-                .get(&RouteKey::of(entry))
-                .is_some_and(|route| route.blocked >= FEWEST_FOR_REFUSAL)
+        let route = policy.routes.get(&RouteKey::of(entry));
+        let limit = match route.is_some_and(|route| route.blocked >= FEWEST_FOR_REFUSAL) {
+            true if first_poll => MOST_BLOCKED,
+            true => MOST_WITH_BEGUN,
+            false => MOST_HANDED_OVER,
+        };
+        let unproven = handed_over.saturating_sub(policy.blocked);
+        if handed_over >= limit && !entry.state().kind().is_task() {
+            Admission::Refuse
+        } else if (route.is_some() && unproven >= MOST_UNPROVEN)
+            || (policy.every_route && unproven >= 2 * MOST_UNPROVEN)
+        {
+            Admission::Yield
+        } else {
+            Admission::Poll
+        }
     })
 }
 

@@ -14,6 +14,7 @@ use http::{Response, StatusCode};
 
 use super::{
     RequestHandle, blocking,
+    blocking::Admission,
     entry::{Entry, Start},
     events::RequestState,
     panic,
@@ -114,10 +115,17 @@ impl InFlight {
         cx: &mut Context<'_>,
         mut inner: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, Failed>> {
-        let first = !std::mem::replace(&mut self.polled, true);
-        if blocking::is_active() && blocking::refuses(self.slot, first) {
-            self.fail(Cause::Refused, None);
+        if blocking::is_active() {
+            match blocking::admit(self.slot, !self.polled) {
+                Admission::Poll => {}
+                Admission::Refuse => self.fail(Cause::Refused, None),
+                Admission::Yield => {
+                    cx.waker().wake_by_ref();
+                    return Poll::Pending;
+                }
+            }
         }
+        self.polled = true;
         loop {
             let action = if self.slot.is_alerted() {
                 self.slot.with(|entry| entry.handle(Event::Poll))

@@ -1,6 +1,6 @@
 //! What Linux tells of this process's threads. Elsewhere, nothing is known of any.
 
-use std::{fs, process};
+use std::{fs, process, time::Duration};
 
 use super::snapshot::ThreadId;
 
@@ -36,10 +36,25 @@ pub(crate) fn of_runtimes() -> impl Iterator<Item = ThreadId> {
     threads.filter(|thread| thread.is_tokios() || thread.id.as_u32() == process::id()).map(|thread| thread.id)
 }
 
-/// Whether the thread waits in the kernel, as opposed to running or being ready to.
-pub(crate) fn is_asleep(thread: ThreadId) -> bool {
-    let stat = fs::read(format!("/proc/self/task/{}/stat", thread.as_u32())).unwrap_or_default();
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Activity {
+    /// It waits in the kernel, as opposed to running or being ready to.
+    pub(crate) asleep: bool,
+    /// The processor time that it has had, in steps of 10 ms.
+    pub(crate) cpu_time: Duration,
+}
+
+pub(crate) fn activity(thread: ThreadId) -> Option<Activity> {
+    let stat = fs::read(format!("/proc/self/task/{}/stat", thread.as_u32())).ok()?;
     // The state follows the name, which is in parentheses and may hold any byte.
-    let state = stat.iter().rposition(|byte| *byte == b')').and_then(|end| stat.get(end + 2));
-    matches!(state, Some(b'S' | b'D'))
+    let after_name = stat.rsplit(|byte| *byte == b')').next()?;
+    let mut fields = str::from_utf8(after_name).ok()?.split_whitespace();
+    let asleep = matches!(fields.next()?, "S" | "D");
+    // `utime` and `stime`, the 14th and 15th fields in proc_pid_stat(5).
+    let ticks: Option<u64> = fields.skip(10).take(2).map(|field| field.parse::<u64>().ok()).sum();
+    Some(Activity { asleep, cpu_time: Duration::from_millis(10 * ticks?) })
+}
+
+pub(crate) fn is_asleep(thread: ThreadId) -> bool {
+    activity(thread).is_some_and(|activity| activity.asleep)
 }

@@ -29,6 +29,16 @@ fn past_the_limit_only_the_route_that_blocks_is_refused_at_once_with_a_note() {
 }
 
 #[test]
+fn crowd_that_only_needs_processors_is_not_taken_for_blocked() {
+    most_descriptors();
+    let server = fixture("").set("service_timeout", 600).start();
+    let (worker, _blocked) = (server.worker(), send_many(&server, "/block", 1));
+    until_blocked(&server, 1);
+    assert!(read_all(send_many(&server, "/compute", 700)).iter().all(|reply| reply.status == 200));
+    assert_eq!(server.worker(), worker);
+}
+
+#[test]
 fn worker_at_the_limit_is_replaced_and_every_request_has_an_answer_and_a_note() {
     most_descriptors();
     let collector = Collector::start();
@@ -46,7 +56,7 @@ fn worker_at_the_limit_is_replaced_and_every_request_has_an_answer_and_a_note() 
 #[test]
 fn tasks_that_wedge_the_runtime_fail_readiness_long_before_the_worker_is_replaced() {
     let server = fixture("").start();
-    assert_eq!(server.probe("/readyz").status, 200);
+    until("readiness", || server.probe("/readyz").status == 200);
     send_many(&server, "/block/in-tasks/8", 1).pop().unwrap().read().ok();
     until("readiness to fail", || server.probe("/readyz").status == 503);
     assert_eq!(server.probe("/livez").status, 200);

@@ -30,7 +30,14 @@ fn notes_outlast_ordinary_spans_across_a_replacement_and_every_loss_is_counted()
         let (mut clients, mut noted) = (Vec::from_iter((0..500).map(|_| server.connect())), HashSet::new());
         for _ in 0..10 {
             noted.extend(clients.iter_mut().map(|client| client.send("GET", "/pending", &[]).unwrap()));
-            assert!(clients.iter_mut().all(|client| client.read().unwrap().status == 503));
+            for client in &mut clients {
+                let reply = client.read().unwrap();
+                assert_eq!(reply.status, 503);
+                // As it is when the watchdog has answered.
+                if reply.header("connection") == Some("close") {
+                    *client = server.connect();
+                }
+            }
         }
         drop((client, clients));
         if ending == Signal::HUP {

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, thread};
 
 use rustix::process::{Pid, kill_process};
 
-use crate::{ledger::Ledger, load::Load, procfs, rig::until, support::*};
+use crate::{ledger::Ledger, load::Load, rig::until, support::*};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
@@ -82,7 +82,7 @@ impl<'a> Chaos<'a> {
         if signal != Signal::TERM {
             // Stopped, it accepts nothing while its connections are listed.
             send(worker, Signal::STOP);
-            until("the worker to stop", || !procfs::is_running(worker));
+            until("the worker to stop", || !is_running(worker));
             self.ledger.record_kill(worker, &self.ledger.connections());
         }
         send(worker, signal);

@@ -2,14 +2,6 @@
 
 use std::{collections::HashSet, fs};
 
-/// Whether any of its threads is neither stopped nor dead.
-pub fn is_running(process: u32) -> bool {
-    let threads = fs::read_dir(format!("/proc/{process}/task")).into_iter().flatten().flatten();
-    threads
-        .filter_map(|thread| fs::read_to_string(thread.path().join("stat")).ok())
-        .any(|stat| stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with(['T', 't', 'Z', 'X'])))
-}
-
 /// The clients' ports of the connections that it has accepted.
 pub fn client_ports(process: u32) -> Vec<u16> {
     let descriptors = fs::read_dir(format!("/proc/{process}/fd")).into_iter().flatten().flatten();

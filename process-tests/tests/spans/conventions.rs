@@ -29,6 +29,9 @@ fn value_limit_cuts_the_applications_values_and_spares_the_notes() {
     let launch = fixture(&collector).env("OTEL_ATTRIBUTE_VALUE_LENGTH_LIMIT", 10);
     let mut server = launch.set("service_timeout", 1).start();
     let hung = [false, true].map(|sampled| get(&server, "/steps/1/hang", sampled));
+    for trace_id in &hung {
+        collector.server_span(trace_id);
+    }
     let (_client, killed) = send(&server, "/steps/1/die", true);
     collector.server_span(&killed);
     server.stop();

@@ -10,6 +10,7 @@ const SEEN: Observed = Observed {
     still_for: 0,
     any_held: false,
     all_held: false,
+    unresponsive: false,
     awake_since: 0,
     stuck_timeout: Some(5 * SECOND),
 };
@@ -60,7 +61,11 @@ fn extension_in_the_last_poll_resumes_the_request() {
 fn blocked_handler_is_answered_for_and_then_abandoned() {
     let mut state = State::new(terms(SECOND));
     assert_eq!(
-        [(); 4].map(|()| run(&mut state, blocked)),
+        [(); 4].map(|()| run(&mut state, |now| Event::Timer(Observed {
+            polling_for: Some(now),
+            unresponsive: true,
+            ..SEEN
+        }))),
         [
             (SECOND, Action::Report(Cause::Timeout)),
             (SECOND, Action::Answer),
@@ -68,6 +73,13 @@ fn blocked_handler_is_answered_for_and_then_abandoned() {
             (6 * SECOND, Action::Abandon { stuck: true }),
         ]
     );
+}
+
+#[test]
+fn answer_may_wait_longer_for_a_runtime_that_is_only_busy() {
+    let mut state = State::new(terms(SECOND));
+    let patient = |now| Event::Timer(Observed { polling_for: Some(now), stuck_timeout: None, ..SEEN });
+    assert_eq!([(); 3].map(|()| run(&mut state, patient))[2], (6 * SECOND, Action::CloseIfUnanswered));
 }
 
 #[test]

@@ -10,13 +10,13 @@ use crate::{
         table,
         threads::{self, OnePoll, Runner, ThreadState, WATCHED},
     },
-    sys::threads::is_asleep,
-    util::clock::{MILLISECOND, NEVER, Nanos},
+    sys::threads::activity,
+    util::clock::{self, MILLISECOND, NEVER, Nanos},
 };
 
 /// Ticking stops when no thread has entered or left a request for this long.
 const QUIET: Nanos = 200 * MILLISECOND;
-/// A poll this long is blocked even if it computes. Shorter ones would gain nothing from more threads.
+/// A poll that has computed for this long is blocked. Shorter ones would gain nothing from more threads.
 const LONGEST_COMPUTATION: Nanos = 100 * MILLISECOND;
 
 #[derive(Debug)]
@@ -28,6 +28,8 @@ struct Sighting {
     owners: Option<Vec<Owner>>,
     /// It has been seen asleep in that code, or has computed for too long.
     blocked: bool,
+    /// Its processor time when the poll had outlasted a tick.
+    first_cpu_time: Option<Nanos>,
 }
 
 #[derive(Debug)]
@@ -38,7 +40,7 @@ struct Owner {
 
 impl Sighting {
     fn new(thread: &'static ThreadState, steps: u64, since: Nanos) -> Self {
-        Self { thread, steps, since, owners: None, blocked: false }
+        Self { thread, steps, since, owners: None, blocked: false, first_cpu_time: None }
     }
 
     fn polling_for(&self, now: Nanos) -> Nanos {
@@ -124,8 +126,17 @@ impl Sightings {
         for sighting in &mut self.all {
             if !sighting.blocked && sighting.owners.as_ref().is_some_and(|owners| !owners.is_empty()) {
                 let poll = OnePoll::new(sighting.thread, sighting.steps);
-                sighting.blocked = sighting.polling_for(now) >= LONGEST_COMPUTATION
-                    || (is_asleep(poll.thread()) && poll.goes_on());
+                let blocked = match activity(poll.thread()) {
+                    // Not by the clock: on a busy machine, a thread may wait that long for a processor.
+                    Some(activity) => {
+                        let cpu_time = clock::nanos(activity.cpu_time);
+                        let computed =
+                            cpu_time.saturating_sub(*sighting.first_cpu_time.get_or_insert(cpu_time));
+                        activity.asleep || computed >= LONGEST_COMPUTATION
+                    }
+                    None => sighting.polling_for(now) >= LONGEST_COMPUTATION,
+                };
+                sighting.blocked = blocked && poll.goes_on();
             }
         }
     }
