@@ -115,9 +115,9 @@ pub struct Note {
     pub panic: Option<String>,
     /// The error that the response body gave, or why the request was refused.
     pub error: Option<String>,
-    /// Where its time went, the largest share first.
+    /// Where its time went, the line with the largest share first.
     pub waits: Vec<Wait>,
-    /// Who else was in the worker: blocked threads first, then the oldest.
+    /// Who else was in the worker: the likeliest holders of what it waited on first.
     pub neighbours: Vec<Neighbours>,
     /// How many more there were.
     pub neighbours_left_out: usize,
@@ -175,8 +175,12 @@ impl Note {
     /// What that line waited on.
     #[must_use]
     pub fn waiting_on(&self) -> Option<WaitingOn> {
-        let located = self.waits.iter().find(|wait| wait::location(&wait.frames).is_some());
-        located.or(self.waits.first()).map(|wait| wait.on)
+        self.longest_wait().map(|wait| wait.on)
+    }
+
+    /// The wait at [`location`](Self::location).
+    fn longest_wait(&self) -> Option<&Wait> {
+        self.waits.iter().find(|wait| wait::location(&wait.frames).is_some()).or(self.waits.first())
     }
 
     pub(crate) fn ids(&self) -> Option<TraceIds> {

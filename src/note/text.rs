@@ -11,9 +11,9 @@ const SPANS_NAMED: usize = 12;
 
 /// About how many lines of a log record are for stacks, which leaves the whole at about 25.
 const STACK_LINES: usize = 15;
-/// How many of the largest shares are shown, and how many with the last branches.
-const WAITS_SHOWN: usize = 3;
-const MOST_WAITS: usize = 8;
+/// How many places a log record shows, and how many the span does.
+const WAITS_LOGGED: usize = 4;
+const WAITS_EXPORTED: usize = 12;
 /// A stack is never cut to fewer frames.
 const FEWEST_FRAMES: usize = 2;
 
@@ -62,11 +62,11 @@ impl Note {
 
     /// Where the time went and where it was last, with every frame.
     pub(crate) fn stack_text(&self) -> String {
-        self.stack_lines(usize::MAX).join("\n")
+        self.stack_lines(WAITS_EXPORTED, usize::MAX).join("\n")
     }
 
-    /// The same in about `room` lines.
-    fn stack_lines(&self, room: usize) -> Vec<String> {
+    /// The same for at most `places`, in about `room` lines.
+    fn stack_lines(&self, places: usize, room: usize) -> Vec<String> {
         let mut lines = Vec::new();
         if self.waits.is_empty() {
             for (number, stack) in self.stacks.iter().enumerate() {
@@ -74,26 +74,27 @@ impl Note {
                 lines.extend(frame_lines(stack, (room / self.stacks.len()).max(FEWEST_FRAMES)));
             }
         }
-        // The largest shares, and whatever it was doing last.
-        let shown = || (0..).zip(&self.waits).filter(|(number, wait)| *number < WAITS_SHOWN || wait.last);
-        let others = shown().count().saturating_sub(1);
-        for (number, wait) in shown().take(MOST_WAITS) {
-            let is_only_last = self.waits.iter().any(|other| !other.last);
-            lines.push(format!("{wait}{}", if wait.last && is_only_last { ", at the end" } else { "" }));
-            let frames = match number {
-                _ if room == usize::MAX => room,
-                0 => room.saturating_sub(others * (FEWEST_FRAMES + 1)).max(2 * FEWEST_FRAMES),
-                _ => FEWEST_FRAMES,
-            };
-            lines.extend(frame_lines(&wait.frames, frames).into_iter().map(|line| format!("  {line}")));
-            if let Some(call) = wait.follow_with {
-                lines.push(format!(
-                    "  the stack ends at a child that is not followed; {call} would follow it"
-                ));
-            }
+        // The largest shares, and what it was doing last.
+        let mut shown: Vec<_> = self.waits.iter().take(places).collect();
+        if let Some(last) = self.waits.iter().position(|wait| wait.last).filter(|last| *last >= places) {
+            shown[places - 1] = &self.waits[last];
         }
-        if let more @ 1.. = self.waits.len() - shown().take(MOST_WAITS).count() {
-            lines.push(format!("and {more} more lines"));
+        let has_moved = self.waits.iter().any(|wait| !wait.last);
+        for (number, wait) in shown.iter().enumerate() {
+            lines.push(format!("{wait}{}", if wait.last && has_moved { ", at the end" } else { "" }));
+            // The others keep room for a heading and the fewest frames each.
+            let reserved = (shown.len() - number - 1) * (1 + FEWEST_FRAMES);
+            let frames = room.saturating_sub(lines.len() + reserved).max(FEWEST_FRAMES);
+            lines.extend(frame_lines(&wait.frames, frames).into_iter().map(|line| format!("  {line}")));
+            lines.extend(wait.follow_with.map(|call| match wait.children {
+                0 => format!("  the stack ends at a child that is not followed; {call} would follow it"),
+                _ => {
+                    format!("  it may also await children that are not followed; {call} would follow them")
+                }
+            }));
+        }
+        if self.waits.len() > shown.len() {
+            lines.push(format!("and {} more places", self.waits.len() - shown.len()));
         }
         let missing = if self.waits.is_empty() { "no stack" } else { "no last stack" };
         lines.extend(self.no_stack.map(|why| format!("{missing}: {why}")));
@@ -162,6 +163,12 @@ pub(super) fn escaped(text: &str) -> String {
     safe
 }
 
+/// A file from its package's folder on: `tokio-1.55.1/src/time/sleep.rs`.
+pub(super) fn within_package(file: &str) -> &str {
+    let package = file.rfind("/src/").and_then(|source| file[..source].rfind('/'));
+    package.map_or(file, |slash| &file[slash + 1..])
+}
+
 /// At most `most` frames. The application's innermost are kept first, then the library's inside them.
 fn frame_lines(frames: &[Frame], most: usize) -> Vec<String> {
     let innermost = frames.iter().position(|frame| frame.application).unwrap_or(0);
@@ -190,6 +197,9 @@ impl WaitingOn {
 impl Display for Wait {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         write!(f, "{:.2} s {}", self.time.as_secs_f64(), self.on.phrase())?;
+        if let Some(lock) = &self.lock {
+            write!(f, " on {lock}")?;
+        }
         match self.children {
             0 => {}
             1 => f.write_str(" in a child")?,
@@ -204,7 +214,7 @@ impl Display for Wait {
 
 impl Neighbours {
     fn headline(&self) -> String {
-        let age = self.age.map(|age| format!(", for {:.1} s", age.as_secs_f64()));
+        let age = self.age.map(|age| format!(", {:.1} s old", age.as_secs_f64()));
         format!("{}× {}{}", self.count, escaped(&self.what), age.unwrap_or_default())
     }
 }
@@ -215,6 +225,9 @@ impl Display for Neighbours {
         f.write_str(&self.headline())?;
         if let Some(on) = self.on {
             write!(f, ", {}", on.phrase())?;
+        }
+        if let Some(lock) = &self.lock {
+            write!(f, " on {lock}")?;
         }
         if let Some(frame) = wait::location(&self.frames).or(self.frames.last()) {
             write!(f, " {frame}")?;
@@ -230,7 +243,7 @@ impl Display for Frame {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let function = if self.function.is_empty() { "?" } else { &self.function };
         write!(f, "{} {function}", if self.application { "at" } else { "in" })?;
-        match (&self.file, self.line) {
+        match (self.file.as_deref().map(within_package), self.line) {
             (Some(file), Some(line)) => write!(f, " ({file}:{line})"),
             (Some(file), None) => write!(f, " ({file})"),
             _ => Ok(()),
@@ -241,7 +254,7 @@ impl Display for Frame {
 impl Display for Note {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         f.write_str(&self.headline())?;
-        for line in self.stack_lines(STACK_LINES) {
+        for line in self.stack_lines(WAITS_LOGGED, STACK_LINES) {
             write!(f, "\n    {line}")?;
         }
         let (named, more) = self.open_spans.split_at(self.open_spans.len().min(SPANS_NAMED));

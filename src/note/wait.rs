@@ -56,13 +56,15 @@ pub struct Wait {
     pub short_waits: Option<u32>,
     /// What it waited on.
     pub on: WaitingOn,
+    /// The name of the lock that its thread was blocked on, if that is a `static`.
+    pub lock: Option<String>,
     /// Innermost first. Those of a followed child come before those of what awaits it.
     pub frames: Vec<Frame>,
-    /// The most followed children that were seen there at once; 0 for the request's own line.
+    /// How many followed children were there when it was last seen; 0 for the request's own line.
     pub children: usize,
     /// Whether the request was still there when the note was written.
     pub last: bool,
-    /// Where the stack ends at a child that is not followed: the call that would follow it.
+    /// Where it waits, or may wait, for a child that is not followed: the call that would follow it.
     pub follow_with: Option<&'static str>,
 }
 
@@ -79,6 +81,8 @@ pub struct Neighbours {
     pub age: Option<Duration>,
     /// What they wait on; `None` if they have given no stack.
     pub on: Option<WaitingOn>,
+    /// The name of the lock that their threads are blocked on, if that is a `static`.
+    pub lock: Option<String>,
     /// Innermost first.
     pub frames: Vec<Frame>,
     /// The server spans of the oldest few.

@@ -62,7 +62,7 @@ pub(super) struct RouteKey(u64);
 impl RouteKey {
     pub(super) fn of(entry: &Entry) -> Self {
         let mut hasher = DefaultHasher::new();
-        entry.family().task().map(|task| task.started_at).hash(&mut hasher);
+        entry.links().task().map(|task| task.started_at).hash(&mut hasher);
         if let Some(request) = entry.request() {
             // A gRPC service is one route, with a path for each method.
             request.route.filter(|_| !request.grpc).unwrap_or(request.path).hash(&mut hasher);

@@ -23,7 +23,7 @@ const REUSE: u32 = 100;
 #[derive(Debug)]
 pub(crate) struct Census {
     groups: Vec<Group>,
-    /// The threads that were running an entry.
+    /// The threads that the groups account for.
     threads: Vec<ThreadId>,
     fresh_until: Instant,
 }
@@ -40,6 +40,8 @@ struct Group {
 #[derive(Clone, Copy, Debug)]
 struct Member {
     id: usize,
+    /// The id of the request that a task works for.
+    root: Option<usize>,
     started: Nanos,
     ids: Option<TraceIds>,
 }
@@ -56,13 +58,13 @@ struct Seen {
 
 impl Seen {
     fn of(entry: &Entry) -> Self {
-        let family = entry.family();
+        let links = entry.links();
         Self {
             kind: entry.state().kind(),
             position: entry.samples().and_then(|samples| samples.latest().cloned()),
             started: entry.state().budget().started(),
-            request: entry.request().or_else(|| family.origin().map(|origin| (**origin).clone())),
-            root: family.request(),
+            request: entry.request().or_else(|| links.origin().map(|origin| (**origin).clone())),
+            root: links.request(),
         }
     }
 }
@@ -73,11 +75,14 @@ impl Census {
         let (began, mut threads) = (Instant::now(), Vec::new());
         let seen = table::survey(|slot, entry| {
             let runner = slot.runner().filter(|_| entry.is_of(group));
-            threads.extend(runner.map(|runner| runner.thread()));
+            let latest = entry.samples().and_then(|samples| samples.latest());
+            // An entry that has ended gives no more samples, so only its thread can show where it blocks now.
+            if entry.state().is_open() || latest.is_some_and(|it| matches!(**it, Position::Blocked { .. })) {
+                threads.extend(runner.map(|runner| runner.thread()));
+            }
             // One that has had its answer may still block a thread, with all that it holds.
             let present = entry.is_of(group) && (entry.state().is_open() || runner.is_some());
-            let has_stack = entry.samples().is_some_and(|samples| samples.latest().is_some());
-            (present && (all || has_stack)).then(|| (RequestHandle::of(slot), Seen::of(entry)))
+            (present && (all || latest.is_some())).then(|| (RequestHandle::of(slot), Seen::of(entry)))
         });
         let mut groups: HashMap<_, Vec<Member>> = HashMap::new();
         for (handle, Seen { kind, position, started, request, root }) in seen {
@@ -87,7 +92,12 @@ impl Census {
                 (Kind::Task | Kind::Spawned, Some(name)) => format!("task of {name}"),
                 (_, name) => name.unwrap_or_else(|| "task".to_owned()),
             };
-            let member = Member { id: handle.id(), started, ids: request.and_then(|request| request.ids) };
+            let member = Member {
+                id: handle.id(),
+                root: root.map(RequestHandle::id),
+                started,
+                ids: request.and_then(|request| request.ids),
+            };
             groups.entry((what, kind, position)).or_default().push(member);
         }
         let groups = groups.into_iter().map(|((what, kind, position), mut members)| {
@@ -104,8 +114,17 @@ impl Census {
 
     /// The groups at the time `now`, without the entry whose id is `except`.
     pub(crate) fn sighted(&self, now: Nanos, except: Option<usize>) -> Vec<Sighted> {
+        self.sighted_where(now, |member| Some(member.id) != except)
+    }
+
+    /// The same without its followed children either.
+    pub(super) fn sighted_outside(&self, now: Nanos, request: usize) -> Vec<Sighted> {
+        self.sighted_where(now, |member| member.id != request && member.root != Some(request))
+    }
+
+    fn sighted_where(&self, now: Nanos, wanted: impl Fn(&Member) -> bool) -> Vec<Sighted> {
         let sighted = self.groups.iter().filter_map(|group| {
-            let members = || group.members.iter().filter(|member| Some(member.id) != except);
+            let members = || group.members.iter().filter(|member| wanted(member));
             Some(Sighted {
                 what: group.what.clone(),
                 long_lived: !matches!(group.kind, Kind::Request | Kind::Job),

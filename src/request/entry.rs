@@ -14,7 +14,7 @@ use super::{
     sampling::Samples,
     sink::Trace,
     state::{Action, Event, Kind, State, Terms},
-    tasks::Family,
+    tasks::TaskLinks,
 };
 use crate::{
     note::{Cause, RequestInfo},
@@ -61,7 +61,7 @@ pub(crate) struct Entry {
     responder: Option<Arc<dyn Responder>>,
     trace: Option<Arc<dyn Trace>>,
     samples: Option<Box<Samples>>,
-    family: Family,
+    links: TaskLinks,
     // These two stay when the slot is freed. The next request nearly always has the same, which saves
     // it from writing to reference counts that every thread shares.
     group: Option<Arc<RequestGroup>>,
@@ -91,7 +91,7 @@ impl Entry {
             responder: None,
             trace: None,
             samples: None,
-            family: Family::default(),
+            links: TaskLinks::default(),
             group: None,
             timeout_response: None,
         }
@@ -110,9 +110,9 @@ impl Entry {
         self.trace = trace.cloned();
     }
 
-    pub(super) fn start_task(&mut self, group: &Arc<RequestGroup>, terms: Terms, family: Family) {
+    pub(super) fn start_task(&mut self, group: &Arc<RequestGroup>, terms: Terms, links: TaskLinks) {
         self.occupy(group, terms);
-        self.family = family;
+        self.links = links;
     }
 
     #[inline]
@@ -236,7 +236,7 @@ impl Entry {
         if let Some(record) = &mut self.record {
             record.clear();
         }
-        (self.waker.take(), self.responder.take(), self.trace.take(), self.samples.take(), self.family.take())
+        (self.waker.take(), self.responder.take(), self.trace.take(), self.samples.take(), self.links.take())
     }
 
     /// Lets go of a group that a free slot has kept.
@@ -310,12 +310,12 @@ impl Entry {
     }
 
     #[inline]
-    pub(super) fn family(&self) -> &Family {
-        &self.family
+    pub(super) fn links(&self) -> &TaskLinks {
+        &self.links
     }
 
-    pub(super) fn family_mut(&mut self) -> &mut Family {
-        &mut self.family
+    pub(super) fn links_mut(&mut self) -> &mut TaskLinks {
+        &mut self.links
     }
 
     pub(super) fn samples(&self) -> Option<&Samples> {

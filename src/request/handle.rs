@@ -33,7 +33,7 @@ impl RequestHandle {
     pub(crate) fn current() -> Option<Self> {
         let innermost = Self::innermost()?;
         innermost.with(|entry| match entry.state().kind() {
-            kind if kind.is_task() => entry.family().request(),
+            kind if kind.is_task() => entry.links().request(),
             _ => Some(innermost),
         })?
     }

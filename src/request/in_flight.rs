@@ -142,7 +142,8 @@ impl InFlight {
                 Err(failed) => return Poll::Ready(Err(failed)),
                 Ok(Poll::Pending) => self.waited = true,
             }
-            if self.slot.with(|entry| entry.park(probe::real(cx.waker()), action != Action::None)) {
+            let probed = action != Action::None || probe::is_probe(cx.waker());
+            if self.slot.with(|entry| entry.park(probe::real(cx.waker()), probed)) {
                 return Poll::Pending;
             }
         }
@@ -162,7 +163,7 @@ impl InFlight {
             Probe::Note(cause) => self.slot.with(|entry| PendingNote::may_take_stack(entry, cause, false)),
         };
         // First, so that this poll also reaches the children that share its task.
-        let children = allowed.then(|| sampling::ask_children(self.handle())).flatten();
+        let children = allowed.then(|| sampling::ask_children(self.handle(), waker)).flatten();
         let (polled, capture) = self.run(|| match allowed {
             true => Capture::awaiting(waker, inner),
             false => (inner(&mut Context::from_waker(waker)), Capture::Missing(CAPPED)),
@@ -232,7 +233,7 @@ impl InFlight {
         let next = self.slot.with(|entry| {
             if !entry.complete() {
                 Next::Failed
-            } else if self.trace.is_some() || entry.group().is_observed() || entry.family().has_children() {
+            } else if self.trace.is_some() || entry.group().is_observed() || entry.links().has_children() {
                 Next::Finish(entry.elapsed(), entry.has_pending_notes())
             } else {
                 entry.future_dropped();
@@ -314,12 +315,12 @@ impl InFlight {
 
 impl Drop for InFlight {
     fn drop(&mut self) {
-        let orphans = self.slot.with(|entry| {
+        let remaining = self.slot.with(|entry| {
             entry.future_dropped();
-            tasks::Orphans::of(entry)
+            tasks::RemainingTasks::of(entry)
         });
-        if let Some(orphans) = orphans {
-            orphans.tell();
+        if let Some(remaining) = remaining {
+            remaining.set_origin();
         }
     }
 }

@@ -172,7 +172,16 @@ impl PendingNote {
         if let Some(census) = &self.census {
             let own = RequestHandle::of(self.claim.0).id();
             let ended = group.now().saturating_sub(note.at.elapsed().map_or(0, clock::nanos));
-            stack::write_others(note, census.sighted(ended, Some(own)), census.threads(), symbols, pressed);
+            // Children that the stack does not go into may hold what their own request waits on.
+            let shows_children = note.waits.first().is_some_and(|wait| wait.children > 0);
+            let others = if shows_children {
+                census.sighted_outside(ended, own)
+            } else {
+                census.sighted(ended, Some(own))
+            };
+            let mut threads = census.threads().to_vec();
+            threads.extend(self.poll.map(OnePoll::thread));
+            stack::write_others(note, others, &threads, symbols, pressed);
         }
     }
 
@@ -181,7 +190,7 @@ impl PendingNote {
         let (own, origin, root) = self
             .claim
             .0
-            .with(|entry| (entry.request(), entry.family().origin().cloned(), entry.family().request()));
+            .with(|entry| (entry.request(), entry.links().origin().cloned(), entry.links().request()));
         if own.is_some() {
             return own;
         }

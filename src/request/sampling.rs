@@ -6,6 +6,8 @@ use std::{
     task::Waker,
 };
 
+use tokio::task;
+
 use super::{
     RequestHandle,
     entry::Entry,
@@ -38,6 +40,8 @@ pub(super) static SAMPLER: LazyLock<JobThread> = LazyLock::new(|| JobThread::sta
 pub(super) struct Samples {
     history: Vec<Sample>,
     latest: Option<Arc<Position>>,
+    /// The task whose poll gave the latest.
+    task: Option<task::Id>,
     taken_at: Nanos,
     /// Where its next sample is to go as well, because an ancestor is being sampled.
     asked_by: Option<Arc<ChildSamples>>,
@@ -45,7 +49,7 @@ pub(super) struct Samples {
 
 impl Samples {
     pub(super) fn new(started: Nanos) -> Self {
-        Self { history: Vec::new(), latest: None, taken_at: started, asked_by: None }
+        Self { history: Vec::new(), latest: None, task: None, taken_at: started, asked_by: None }
     }
 
     pub(super) fn history(&self) -> &[Sample] {
@@ -59,6 +63,20 @@ impl Samples {
     pub(super) fn taken_at(&self) -> Nanos {
         self.taken_at
     }
+
+    /// When the history is full, the two neighbouring samples that stand for the least time become one.
+    fn keep(&mut self, sample: Sample) {
+        self.history.push(sample);
+        let time = |later: &usize| self.history[later - 1].time + self.history[*later].time;
+        if self.history.len() > MOST_KEPT
+            && let Some(later) = (1..self.history.len()).min_by_key(time)
+        {
+            let earlier = self.history.remove(later - 1);
+            let merged = &mut self.history[later - 1];
+            merged.time += earlier.time;
+            merged.wakes = merged.wakes.saturating_add(earlier.wakes);
+        }
+    }
 }
 
 /// Has the entry sampled at its next poll, and returns the waker that will cause one.
@@ -66,72 +84,91 @@ pub(super) fn ask(entry: &mut Entry) -> Option<Waker> {
     (entry.handle(Event::SampleWanted) == Action::Wake).then(|| entry.take_waker()).flatten()
 }
 
-/// Has the entry's descendants sampled too. `None` if it has none.
-pub(super) fn ask_children(parent: RequestHandle) -> Option<Arc<ChildSamples>> {
+/// Has the entry's descendants sampled too, before a poll with the waker `polling`. `None` if it has none.
+pub(super) fn ask_children(parent: RequestHandle, polling: &Waker) -> Option<Arc<ChildSamples>> {
     let (tasks, group) = parent.with(|entry| {
-        let family = entry.family();
         // The oldest are the likeliest to hang, and the newest the deepest.
-        let mut live = family.live_descendants();
+        let mut live = entry.links().live_descendants();
         let mut tasks: Vec<_> = live.by_ref().take(MOST_CHILDREN / 2).collect();
         tasks.extend(live.rev().take(MOST_CHILDREN / 2));
         (!tasks.is_empty()).then(|| (tasks, entry.group().clone()))
     })??;
     group.caps().charge_samples(tasks.len());
-    let children = Arc::new(ChildSamples::new(parent.id(), tasks.len()));
+    let children = Arc::new(ChildSamples::new(parent.id()));
     for task in tasks {
         let waker = task.with(|entry| {
+            // Its last sample stands in until it answers, which it never does if a `JoinSet` aborts it first.
+            if let Some(last) = child_sample(task, entry, entry.wakes()) {
+                children.add(last);
+            }
+            if !is_stale(entry) && task.slot().runner().is_none() {
+                return None;
+            }
+            children.expect(task.id(), entry.links().task()?.spawned);
             entry.samples_mut().asked_by = Some(children.clone());
             ask(entry)
         });
-        if let Some(Some(waker)) = waker {
+        // The coming poll reaches such a child. One more would look like progress.
+        if let Some(waker) = waker.flatten().filter(|waker| !waker.will_wake(polling)) {
             waker.wake();
         }
     }
     Some(children)
 }
 
+/// A task's latest sample, for its ancestor.
+fn child_sample(handle: RequestHandle, entry: &Entry, wakes: u32) -> Option<ChildSample> {
+    let (task, samples) = (entry.links().task()?, entry.samples()?);
+    Some(ChildSample {
+        id: handle.id(),
+        parent: task.parent?,
+        started: entry.state().budget().started(),
+        spawned: task.spawned,
+        task: samples.task,
+        wakes,
+        position: samples.latest.clone()?,
+    })
+}
+
 /// Keeps what a sample has found.
 pub(super) fn record(handle: RequestHandle, position: Position, children: Option<Arc<ChildSamples>>) {
     let position = Arc::new(position);
-    let recorded = handle.with(|entry| {
+    let trace = handle.with(|entry| {
         if !entry.state().is_open() {
-            return (None, None);
+            return None;
         }
-        let (now, started) = (entry.group().now(), entry.state().budget().started());
+        let now = entry.group().now();
         let wakes = entry.take_wakes();
         if let Some(stack) = position.first_stack() {
             entry.record_stack(stack);
         }
-        let task = entry.family().task().map(|task| (task.parent, task.spawned));
+        let is_task = entry.state().kind().is_task();
         let samples = entry.samples_mut();
         let time = now.saturating_sub(std::mem::replace(&mut samples.taken_at, now));
-        let sample = Sample { time, wakes, position: position.clone(), children };
-        let answer = match (samples.asked_by.take(), task) {
-            (Some(asker), Some((Some(parent), spawned))) => Some((
-                asker,
-                ChildSample { id: handle.id(), parent, started, spawned, sample: sample.clone() },
-            )),
-            _ => None,
-        };
-        if task.is_none() && samples.history.len() < MOST_KEPT {
-            samples.history.push(sample);
+        if !is_task {
+            samples.keep(Sample { time, wakes, position: position.clone(), children });
         }
         samples.latest = Some(position);
-        (answer, entry.trace().cloned())
+        samples.task = task::try_id().or(samples.task);
+        if let Some(asker) = samples.asked_by.take()
+            && let Some(sample) = child_sample(handle, entry, wakes)
+        {
+            asker.add(sample);
+        }
+        entry.trace().cloned()
     });
-    let (answer, trace) = recorded.unwrap_or_default();
-    if let Some((asker, sample)) = answer {
-        asker.add(sample);
-    }
-    if let Some(trace) = trace {
+    if let Some(Some(trace)) = trace {
         trace.checkpoint();
     }
 }
 
-/// Samples an entry whose thread is blocked in `poll`.
+/// Samples an entry from the thread that is in its `poll`, or at its next poll if that one ends first.
 pub(super) fn sample_thread(handle: RequestHandle, poll: OnePoll) {
     SAMPLER.run(move || {
-        if let Some(position) = Position::of_thread(poll.thread()).filter(|_| poll.goes_on()) {
+        let position = if poll.goes_on() { Position::of_thread(poll.thread()) } else { None };
+        if !poll.goes_on() {
+            ask_and_wake(handle);
+        } else if let Some(position) = position {
             record(handle, position, None);
         }
     });
@@ -148,9 +185,12 @@ impl RequestGroup {
         SAMPLER.run(move || {
             let mut stale = self.stale_entries(YOUNGEST_REFRESHED);
             stale.sort_unstable_by_key(|(sampled_at, _)| *sampled_at);
-            let allowed =
-                stale.into_iter().take(MOST_REFRESHED).take_while(|_| self.caps().allows_sample(true));
-            allowed.for_each(|(_, handle)| ask_and_wake(handle));
+            for (_, handle) in stale.into_iter().take(MOST_REFRESHED) {
+                if !self.caps().allows_sample(true) {
+                    break;
+                }
+                ask_and_wake(handle);
+            }
         });
     }
 
@@ -178,5 +218,24 @@ impl RequestGroup {
 fn ask_and_wake(handle: RequestHandle) {
     if let Some(Some(waker)) = handle.with(ask) {
         waker.wake();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn full_history_loses_no_time_and_no_wakes_and_stays_spread_out() {
+        let mut samples = Samples::new(0);
+        for _ in 0..500 {
+            let position = Arc::new(Position::Awaiting(Vec::new()));
+            samples.keep(Sample { time: 10, wakes: 2, position, children: None });
+        }
+        let kept = samples.history();
+        assert_eq!(kept.len(), MOST_KEPT);
+        assert_eq!(kept.iter().map(|sample| sample.time).sum::<Nanos>(), 5000);
+        assert_eq!(kept.iter().map(|sample| sample.wakes).sum::<u32>(), 1000);
+        assert!(kept.iter().all(|sample| sample.time <= 500), "{kept:?}");
     }
 }

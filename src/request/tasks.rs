@@ -17,9 +17,9 @@ use crate::{note::RequestInfo, util::sync::Mutex};
 /// The group of the tasks that are started outside any request: that of the worker made last.
 static DEFAULT_GROUP: Mutex<Weak<RequestGroup>> = Mutex::new(Weak::new());
 
-/// An entry's relatives.
+/// How an entry is related to others.
 #[derive(Debug, Default)]
-pub(super) struct Family {
+pub(super) struct TaskLinks {
     /// `None` for a request or a job.
     task: Option<Task>,
     /// The tasks under an entry that is under no other, at any depth. Some may have ended.
@@ -41,7 +41,7 @@ pub(super) struct Task {
     origin: Option<Arc<RequestInfo>>,
 }
 
-impl Family {
+impl TaskLinks {
     #[inline]
     pub(super) fn take(&mut self) -> Option<Self> {
         (self.task.is_some() || self.descendants.capacity() > 0).then(|| std::mem::take(self))
@@ -106,10 +106,10 @@ pub(crate) fn start(how: Started, started_at: &'static Location<'static>) -> Opt
     };
     let inherited = RequestHandle::innermost().and_then(|parent| {
         parent.with(|entry| {
-            let above = entry.family().task();
+            let above = entry.links().task();
             task.parent = Some(parent.id());
             task.root = above.and_then(|above| above.root).or(Some((parent, above.is_none())));
-            task.origin = entry.family().origin().cloned();
+            task.origin = entry.links().origin().cloned();
             entry.group().clone()
         })
     });
@@ -119,32 +119,34 @@ pub(crate) fn start(how: Started, started_at: &'static Location<'static>) -> Opt
     let holds_drain = task.spawned && root.is_some_and(|(_, is_request)| is_request);
     let terms = Terms::unlimited(if holds_drain { Kind::Spawned } else { Kind::Task }, group.now());
     let slot = table::take(Usage::Tasks);
-    slot.with(|entry| entry.start_task(&group, terms, Family { task: Some(task), descendants: Vec::new() }));
+    slot.with(|entry| {
+        entry.start_task(&group, terms, TaskLinks { task: Some(task), descendants: Vec::new() })
+    });
     if let Some((root, _)) = root {
-        root.with(|entry| entry.family_mut().add(RequestHandle::of(slot)));
+        root.with(|entry| entry.links_mut().add(RequestHandle::of(slot)));
     }
     Some(InFlight::of_task(slot))
 }
 
 /// The tasks that outlive their request. A note about one must still say which request that was.
-pub(super) struct Orphans {
+pub(super) struct RemainingTasks {
     origin: Arc<RequestInfo>,
     tasks: Vec<RequestHandle>,
 }
 
-impl Orphans {
+impl RemainingTasks {
     pub(super) fn of(entry: &Entry) -> Option<Self> {
-        let tasks: Vec<_> = entry.family().live_descendants().collect();
+        let tasks: Vec<_> = entry.links().live_descendants().collect();
         if tasks.is_empty() {
             return None;
         }
         Some(Self { origin: Arc::new(entry.request()?), tasks })
     }
 
-    pub(super) fn tell(self) {
+    pub(super) fn set_origin(self) {
         for handle in self.tasks {
             handle.with(|entry| {
-                if let Some(task) = &mut entry.family_mut().task {
+                if let Some(task) = &mut entry.links_mut().task {
                     task.origin = Some(self.origin.clone());
                 }
             });

@@ -58,3 +58,17 @@ pub(crate) fn activity(thread: ThreadId) -> Option<Activity> {
 pub(crate) fn is_asleep(thread: ThreadId) -> bool {
     activity(thread).is_some_and(|activity| activity.asleep)
 }
+
+/// The address of the futex that the thread waits on, which for a `std` lock lies inside the lock.
+#[cfg(target_os = "linux")]
+pub(crate) fn futex_of(thread: ThreadId) -> Option<usize> {
+    // The call's number, then its arguments in hex.
+    let line = fs::read_to_string(format!("/proc/self/task/{}/syscall", thread.as_u32())).ok()?;
+    let arguments = line.strip_prefix(&format!("{} 0x", libc::SYS_futex))?;
+    usize::from_str_radix(arguments.split(' ').next()?, 16).ok()
+}
+
+#[cfg(not(target_os = "linux"))]
+pub(crate) fn futex_of(_: ThreadId) -> Option<usize> {
+    None
+}

@@ -17,8 +17,9 @@ use crate::{
     util::sync::Mutex,
 };
 
-/// The most waiting branches of one future that are captured.
+/// The most waiting branches of one future that are kept, and the most that are unwound to find different ones.
 const BRANCHES: usize = 8;
+const UNWOUND: usize = 64;
 /// The most polls that are made in order to find the same branches twice in a row.
 const POLLS: usize = 4;
 /// How long a thread has to answer the signal. It takes longer only if it masks it or is not scheduled.
@@ -56,14 +57,16 @@ pub(crate) enum Position {
     Blocked {
         stack: Vec<usize>,
         asleep: bool,
+        /// The address that it sleeps on, if it waits for another thread.
+        futex: Option<usize>,
     },
 }
 
 impl Position {
     /// Never makes a system call of the thread's fail. May block for a moment.
     pub(crate) fn of_thread(thread: ThreadId) -> Option<Self> {
-        let asleep = threads::is_asleep(thread);
-        Some(Self::Blocked { stack: thread.peek()?, asleep })
+        let (asleep, futex) = (threads::is_asleep(thread), threads::futex_of(thread));
+        Some(Self::Blocked { stack: thread.peek()?, asleep, futex })
     }
 
     pub(crate) fn first_stack(&self) -> Option<&[usize]> {
@@ -84,7 +87,7 @@ pub(crate) enum Capture {
     /// Stacks that have been taken.
     Taken(Vec<Vec<usize>>),
     /// The stack that a blocked thread was asked for.
-    Thread { snapshot: Snapshot, asleep: bool },
+    Thread { snapshot: Snapshot, asleep: bool, futex: Option<usize> },
     /// The stack of a thread that may be healthy, to be taken when the note is written.
     Peek(ThreadId),
     /// None, and why.
@@ -100,18 +103,10 @@ impl Capture {
         poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> (Poll<T>, Self) {
         let mut before = Vec::new();
-        for polls in 1.. {
-            let stacks = Mutex::new(Vec::new());
-            let on_clone = || {
-                let mut stacks = stacks.lock();
-                if stacks.len() < BRANCHES {
-                    stacks.push(unwind::here());
-                }
-            };
-            let polled = probe::with_waker(waker, &on_clone, |waker| {
-                request_boundary(|| poll(&mut Context::from_waker(waker)))
-            });
-            let mut stacks = std::mem::take(&mut *stacks.lock());
+        let mut polls = 0;
+        loop {
+            let (polled, mut stacks) = probing_poll(waker, poll);
+            polls += 1;
             // A wait that ends within the poll leaves a stack too, though it is not waited on beside the
             // next one. A poll in which nothing ends shows only what is.
             let settled = stacks.len() == before.len() && stacks.iter().all(|stack| before.contains(stack));
@@ -123,13 +118,16 @@ impl Capture {
             }
             before = stacks;
         }
-        unreachable!("the loop ends after {POLLS} polls")
     }
 
     /// Asks a blocked thread for its stack, and returns at once.
     pub(crate) fn of_thread(thread: ThreadId) -> Self {
-        let asleep = threads::is_asleep(thread);
-        Snapshot::ask(thread).map_or(Self::Missing(NO_ANSWER), |snapshot| Self::Thread { snapshot, asleep })
+        let (asleep, futex) = (threads::is_asleep(thread), threads::futex_of(thread));
+        Snapshot::ask(thread).map_or(Self::Missing(NO_ANSWER), |snapshot| Self::Thread {
+            snapshot,
+            asleep,
+            futex,
+        })
     }
 
     /// What a probing poll has found.
@@ -149,9 +147,9 @@ impl Capture {
     ) -> Result<Position, Option<&'static str>> {
         let of_thread = match self {
             Self::Taken(stacks) => return Ok(Position::Awaiting(stacks)),
-            Self::Thread { snapshot, asleep } => {
-                snapshot.wait(Instant::now() + SIGNAL_WAIT).map(|stack| Position::Blocked { stack, asleep })
-            }
+            Self::Thread { snapshot, asleep, futex } => snapshot
+                .wait(Instant::now() + SIGNAL_WAIT)
+                .map(|stack| Position::Blocked { stack, asleep, futex }),
             Self::Peek(thread) => Position::of_thread(thread),
             Self::Missing(why) => return Err(Some(why)),
             Self::Nothing => return Err(None),
@@ -173,6 +171,30 @@ impl Capture {
             Err(why) => note.no_stack = why,
         }
     }
+}
+
+/// One poll, and the different stacks at which it cloned its waker.
+fn probing_poll<T>(
+    waker: &Waker,
+    poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
+) -> (Poll<T>, Vec<Vec<usize>>) {
+    let stacks = Mutex::new(Vec::new());
+    let on_clone = || {
+        let mut stacks = stacks.lock();
+        if stacks.len() < UNWOUND {
+            stacks.push(unwind::here());
+        }
+    };
+    let polled = probe::with_waker(waker, &on_clone, |waker| {
+        request_boundary(|| poll(&mut Context::from_waker(waker)))
+    });
+    let mut different = Vec::new();
+    for stack in stacks.lock().drain(..) {
+        if different.len() < BRANCHES && !different.contains(&stack) {
+            different.push(stack);
+        }
+    }
+    (polled, different)
 }
 
 /// Why a position has given nothing to show.

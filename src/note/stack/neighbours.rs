@@ -6,9 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use super::{Position, Symbols, profile::Described, select};
+use super::{Position, Symbols, described::Described, select};
 use crate::{
-    note::{Neighbours, Note, TraceIds, WaitingOn},
+    note::{Neighbours, Note, TraceIds, WaitingOn, wait},
     sys::{snapshot::ThreadId, threads},
     util::sync::Mutex,
 };
@@ -18,8 +18,10 @@ const SHOWN: usize = 6;
 const LONG_LIVED_SHOWN: usize = 3;
 /// The most groups of each of those two kinds that are symbolized for a note.
 const MOST_DESCRIBED: usize = 32;
-/// The most threads that are looked at for a note, and for how long that look serves further notes.
-const MOST_THREADS: usize = 64;
+/// The most threads that are looked at for a note, the longest that this may take, and for how long that
+/// look serves further notes.
+const MOST_THREADS: usize = 256;
+const LONGEST_LOOK: Duration = Duration::from_millis(250);
 const THREADS_REUSED_FOR: Duration = Duration::from_millis(250);
 
 /// Entries with the same name and the same raw stack.
@@ -36,20 +38,27 @@ pub(crate) struct Sighted {
 impl Sighted {
     pub(crate) const MOST_TRACES: usize = 3;
 
-    /// The application's threads other than `known`, which run entries. With `all` false, only a runtime's
-    /// that are asleep: a task that blocks is a fault, while other threads wait and compute by design.
+    /// The application's threads other than `known`, which run entries. With `all` false, only those that
+    /// are asleep.
     pub(crate) fn threads(known: &[ThreadId], all: bool) -> Vec<Self> {
+        Self::threads_by_id(known, all).into_iter().map(|(_, thread)| thread).collect()
+    }
+
+    fn threads_by_id(known: &[ThreadId], all: bool) -> Vec<(ThreadId, Self)> {
+        let began = Instant::now();
         let others = threads::of_application().into_iter().filter(|thread| !known.contains(&thread.id));
-        let wanted = others.filter(|thread| all || (thread.is_tokios() && threads::is_asleep(thread.id)));
-        let sighted = wanted.take(MOST_THREADS).filter_map(|thread| {
-            Some(Self {
+        let wanted = others.filter(|thread| all || threads::is_asleep(thread.id)).take(MOST_THREADS);
+        let sighted = wanted.take_while(|_| began.elapsed() < LONGEST_LOOK).filter_map(|thread| {
+            let sighted = Self {
                 position: Some(Arc::new(Position::of_thread(thread.id)?)),
                 what: format!("thread {}", thread.name),
+                // A task that blocks is a fault, while other threads wait and compute by design.
                 long_lived: !thread.is_tokios(),
                 count: 1,
                 age: None,
                 traces: Vec::new(),
-            })
+            };
+            Some((thread.id, sighted))
         });
         sighted.collect()
     }
@@ -76,9 +85,13 @@ impl Sighted {
             {
                 continue;
             }
-            let (on, frames) = branch.map_or((None, Vec::new()), |branch| (Some(branch.on), branch.frames));
+            let on = branch.as_ref().map(|branch| branch.on);
+            let (lock, frames) = branch.map(|branch| (branch.lock, branch.frames)).unwrap_or_default();
             let same = |(group, _): &&mut (Neighbours, bool)| {
-                group.what == what && group.on == on && select::same_place(&group.frames, &frames)
+                group.what == what
+                    && group.on == on
+                    && group.lock == lock
+                    && select::same_place(&group.frames, &frames)
             };
             match groups.iter_mut().find(same) {
                 Some((group, _)) => {
@@ -86,7 +99,7 @@ impl Sighted {
                     group.traces.extend(traces);
                     group.traces.truncate(Self::MOST_TRACES);
                 }
-                None => groups.push((Neighbours { what, count, age, on, frames, traces }, long_lived)),
+                None => groups.push((Neighbours { what, count, age, on, lock, frames, traces }, long_lived)),
             }
         }
         groups
@@ -118,22 +131,63 @@ pub(crate) fn write_others(
     });
 
     let mut groups = Sighted::describe(sighted, symbols, pressed);
-    let long_lived = groups.iter().filter(|(_, long_lived)| *long_lived).count();
-    let room_for_long_lived =
-        long_lived.min(LONG_LIVED_SHOWN.max(SHOWN.saturating_sub(groups.len() - long_lived)));
-    let mut room = [SHOWN - room_for_long_lived, room_for_long_lived];
-    groups.retain(|(_, long_lived)| {
-        let room = &mut room[usize::from(*long_lived)];
-        std::mem::replace(room, room.saturating_sub(1)) > 0
-    });
-    note.neighbours = groups.into_iter().map(|(group, _)| group).collect();
+    // Stable, so that the oldest stay first among equals.
+    groups.sort_by_cached_key(|(group, long_lived)| Suspicion::of(group, *long_lived, note));
+    // Each kind keeps its part of the room, and may have what the other leaves.
+    let short_lived = groups.iter().filter(|(_, long_lived)| !long_lived).count();
+    let long_room = (groups.len() - short_lived).min(LONG_LIVED_SHOWN.max(SHOWN.saturating_sub(short_lived)));
+    let mut room = [SHOWN - long_room, long_room];
+    for (group, long_lived) in groups {
+        if room[usize::from(long_lived)] > 0 {
+            room[usize::from(long_lived)] -= 1;
+            note.neighbours.push(group);
+        }
+    }
     let shown: usize = note.neighbours.iter().filter(|it| it.age.is_some()).map(|it| it.count).sum();
     note.neighbours_left_out = total - shown;
 }
 
+/// How likely a group is to hold what a note's request waits on, the likeliest first.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Suspicion {
+    BlocksRuntime,
+    OlderRequest,
+    BusyTask,
+    YoungerRequest,
+    /// It waits for the same thing.
+    Waiter,
+    IdleTask,
+}
+
+impl Suspicion {
+    fn of(group: &Neighbours, long_lived: bool, note: &Note) -> Self {
+        let waits_alike = note.longest_wait().filter(|wait| group.on == Some(wait.on)).is_some_and(|wait| {
+            // The other side of a deadlock also waits on a lock, so there only the line tells.
+            let by_call = matches!(wait.on, WaitingOn::Semaphore | WaitingOn::Channel);
+            wait::location(&group.frames) == wait::location(&wait.frames)
+                || (by_call && group.frames.first() == wait.frames.first())
+        });
+        match group.on {
+            _ if waits_alike => Self::Waiter,
+            Some(WaitingOn::Timer | WaitingOn::Channel | WaitingOn::Task) | None if long_lived => {
+                Self::IdleTask
+            }
+            _ if long_lived => Self::BusyTask,
+            Some(WaitingOn::Thread | WaitingOn::Cpu) => Self::BlocksRuntime,
+            _ if group.age > Some(note.elapsed) => Self::OlderRequest,
+            _ => Self::YoungerRequest,
+        }
+    }
+}
+
 fn recent_threads(known: &[ThreadId], all: bool) -> Vec<Sighted> {
-    static RECENT: Mutex<[Option<(Instant, Vec<Sighted>)>; 2]> = Mutex::new([None, None]);
+    type Look = (Instant, Vec<(ThreadId, Sighted)>);
+    static RECENT: Mutex<[Option<Look>; 2]> = Mutex::new([None, None]);
     let recent = &mut RECENT.lock()[usize::from(all)];
     recent.take_if(|(at, _)| at.elapsed() > THREADS_REUSED_FOR);
-    recent.get_or_insert_with(|| (Instant::now(), Sighted::threads(known, all))).1.clone()
+    let (_, threads) = recent.get_or_insert_with(|| {
+        let threads = Sighted::threads_by_id(known, all);
+        (Instant::now(), threads)
+    });
+    threads.iter().filter(|(id, _)| !known.contains(id)).map(|(_, thread)| thread.clone()).collect()
 }

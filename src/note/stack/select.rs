@@ -4,7 +4,7 @@ use super::{
     Position,
     waiting::{self, Children},
 };
-use crate::note::{Frame, WaitingOn};
+use crate::note::{Frame, WaitingOn, text::within_package};
 
 /// Where Cargo, rustc and vendoring tools keep packages that are not the application's.
 const LIBRARY_PLACES: [&str; 7] =
@@ -85,6 +85,8 @@ pub(super) fn readable(stacks: impl Iterator<Item = Vec<Frame>>) -> Vec<Vec<Fram
 pub(super) struct Branch {
     pub(super) frames: Vec<Frame>,
     pub(super) on: WaitingOn,
+    /// The `static` that a blocked thread waits on.
+    pub(super) lock: Option<String>,
     pub(super) children: Option<Children>,
     /// It is a thread that only waits for work.
     pub(super) idle: bool,
@@ -104,20 +106,13 @@ pub(super) fn branches(position: &Position, stacks: impl Iterator<Item = Vec<Fra
         let frames = shown(stack);
         let is_new = !found.iter().any(|other| other.on == on && same_place(&other.frames, &frames));
         if is_new && (!frames.is_empty() || children.is_some()) {
-            found.push(Branch { frames, on, children, idle });
+            found.push(Branch { frames, on, lock: None, children, idle });
         }
     }
     if found.iter().any(|branch| own_frames(&branch.frames).next().is_some()) {
         found.retain(|branch| own_frames(&branch.frames).next().is_some());
     }
-    // A timer that is polled where another wait is, or further out, only guards that wait.
-    let guards = |timer: &Branch, other: &Branch| {
-        let (outer, inner) =
-            (Vec::from_iter(own_frames(&timer.frames)), Vec::from_iter(own_frames(&other.frames)));
-        !std::ptr::eq(timer, other) && inner.ends_with(&outer)
-    };
-    let is_guard =
-        |branch: &&Branch| branch.on == WaitingOn::Timer && found.iter().any(|other| guards(branch, other));
+    let is_guard = |branch: &&Branch| found.iter().any(|other| guards(branch, other));
     let mut kept: Vec<_> = found.iter().filter(|branch| !is_guard(branch)).cloned().collect();
     // `join!` and `select!` poll their branches in turn or at random, which would give the same hang a
     // different location from one note to the next.
@@ -126,6 +121,18 @@ pub(super) fn branches(position: &Position, stacks: impl Iterator<Item = Vec<Fra
         own.map(|frame| (frame.file.clone(), frame.line, frame.function.clone())).collect::<Vec<_>>()
     });
     kept
+}
+
+/// Whether `guard` is only there to end the wait of `other`: a timer that is polled at the same line or
+/// further out, or something unknown at the same line, such as a pool's signal that it has been closed.
+fn guards(guard: &Branch, other: &Branch) -> bool {
+    let outer = Vec::from_iter(own_frames(&guard.frames));
+    let inner = Vec::from_iter(own_frames(&other.frames));
+    match guard.on {
+        WaitingOn::Timer => inner.ends_with(&outer) && (other.on != WaitingOn::Timer || inner != outer),
+        WaitingOn::Other => inner == outer && !matches!(other.on, WaitingOn::Timer | WaitingOn::Other),
+        _ => false,
+    }
 }
 
 fn own_frames(frames: &[Frame]) -> impl DoubleEndedIterator<Item = &Frame> {
@@ -184,6 +191,9 @@ fn shown(frames: Vec<Frame>) -> Vec<Frame> {
     for frame in &mut shown {
         frame.function = frame.function.replace("::{{closure}}", "").replace("::{{synthetic}}", "");
         if !frame.application {
+            if let Some(future) = frame.function.strip_suffix(" as core::future::future::Future>::poll") {
+                frame.function = future.trim_start_matches('<').to_owned();
+            }
             frame.file = frame.file.as_deref().map(|file| within_package(file).to_owned());
         }
     }
@@ -236,10 +246,4 @@ fn crate_of(function: &str) -> Option<&str> {
     let (name, _) = self_type(function).split_once("::")?;
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     (plain && !name.starts_with("__")).then_some(name)
-}
-
-/// A library's file from its package's folder on: `tokio-1.55.1/src/time/sleep.rs`.
-fn within_package(file: &str) -> &str {
-    let package = file.rfind("/src/").and_then(|source| file[..source].rfind('/'));
-    package.map_or(file, |slash| &file[slash + 1..])
 }

@@ -82,10 +82,11 @@ fn primitive_is_told_from_the_semaphore_that_it_is_built_on() {
 }
 
 #[test]
-fn timer_that_guards_a_pool_is_not_the_answer() {
+fn timer_and_close_signal_that_guard_a_pool_are_not_the_answer() {
     let pool = [library(TOKIO, "sync/batch_semaphore"), library(SQLX, "sync"), library(SQLX, "pool/inner")];
     let guard = vec![library(TOKIO, "time/sleep"), library(SQLX, "rt/mod"), library(SQLX, "query"), own(7)];
-    let stacks = [guard, [&pool[..], &[library(SQLX, "query"), own(7)]].concat()];
+    let closed = vec![library("/cargo/registry/src/index/event-listener-5.4.2/src", "lib"), own(7)];
+    let stacks = [guard, closed, [&pool[..], &[library(SQLX, "query"), own(7)]].concat()];
 
     let [only] = &select::branches(&Position::Awaiting(Vec::new()), stacks.into_iter())[..] else { panic!() };
     assert_eq!(only.on, WaitingOn::Semaphore);

@@ -27,16 +27,21 @@ const FOLLOWED: &str = "awaits_followed_child";
 /// Which children a wait on a task can be for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Children {
+    /// Behind a `JoinHandle`.
     Spawned,
+    /// In a `JoinSet`.
     Set,
-    InOwnTask,
+    /// In a `FuturesUnordered`, which polls only those that were woken.
+    Unordered,
+    /// Followed, and polled with the parent's own waker.
+    Direct,
 }
 
 impl Children {
     pub(super) fn follow_with(self) -> &'static str {
         match self {
             Self::Spawned => "lastwords::spawn or lastwords::spawn_blocking",
-            Self::Set | Self::InOwnTask => "lastwords::follow",
+            Self::Set | Self::Unordered | Self::Direct => "lastwords::follow",
         }
     }
 }
@@ -44,7 +49,7 @@ impl Children {
 /// `library` is innermost first.
 pub(super) fn classify(library: &[Frame]) -> (WaitingOn, Option<Children>) {
     if library.iter().any(|frame| frame.function.contains(FOLLOWED)) {
-        return (WaitingOn::Task, Some(Children::InOwnTask));
+        return (WaitingOn::Task, Some(Children::Direct));
     }
     let modules: Vec<_> = library
         .iter()
@@ -68,7 +73,7 @@ pub(super) fn classify(library: &[Frame]) -> (WaitingOn, Option<Children>) {
         }
         // These wait for a task of tokio's own, which no call could follow.
         WaitingOn::Task if near(&["tokio::fs::", "tokio::io::blocking"]) => (WaitingOn::Thread, None),
-        WaitingOn::Task if near(&["::futures_unordered"]) => (on, Some(Children::InOwnTask)),
+        WaitingOn::Task if near(&["::futures_unordered"]) => (on, Some(Children::Unordered)),
         WaitingOn::Task if near(&["::join_set"]) => (on, Some(Children::Set)),
         WaitingOn::Task => (on, Some(Children::Spawned)),
         _ => (on, None),
@@ -76,16 +81,18 @@ pub(super) fn classify(library: &[Frame]) -> (WaitingOn, Option<Children>) {
 }
 
 /// The frame that shows what is waited on: the innermost of a library that is not the runtime, and not
-/// that library's own wrapper around a primitive.
+/// that library's own wrapper around a primitive. A pool's `acquire` says more than the helpers inside it.
 pub(super) fn telling_frame(library: &[Frame]) -> Option<&Frame> {
-    library.iter().find(|frame| {
+    let mut telling = library.iter().filter(|frame| {
         let module = select::module_of(frame);
-        let wrapper = ["::sync", "::rt"].iter().any(|name| module.contains(name));
+        let wrapper = ["::sync", "::rt"].iter().any(|name| module.contains(name))
+            || frame.function.starts_with("<alloc::");
         module.contains("::")
             && !RUNTIME.contains(&crate_name(&module))
             && !wrapper
             && !select::is_glue(frame)
-    })
+    });
+    telling.clone().find(|frame| frame.function.contains("acquire")).or_else(|| telling.next())
 }
 
 fn crate_name(module: &str) -> &str {

@@ -112,7 +112,7 @@ impl Sightings {
                 continue;
             };
             let owner = slot.with(|entry| {
-                let may_block = entry.family().task().is_some_and(|task| task.blocking);
+                let may_block = entry.links().task().is_some_and(|task| task.blocking);
                 (entry.is_held() && !may_block && !entry.group().follows_tokio_clock()).then(|| {
                     entry.handle_at(Event::LongPoll, now);
                     Owner { group: Arc::downgrade(entry.group()), route: RouteKey::of(entry) }

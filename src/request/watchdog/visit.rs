@@ -114,7 +114,12 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Step {
             }
             // The cap is for the oldest requests first, and for those that have no stack at all.
             let urgent = late || entry.samples().is_none();
-            Step::Wake(group.caps().allows_sample(urgent).then(|| sampling::ask(entry)).flatten())
+            match poll {
+                _ if !group.caps().allows_sample(urgent) => Step::Wake(None),
+                // Waiting for the poll's end would put the time of short blocking calls down to the next await.
+                Some((poll, _)) => Step::SampleThread(poll),
+                None => Step::Wake(sampling::ask(entry)),
+            }
         }
         Action::SampleThread => blocked.map_or(Step::Wake(None), Step::SampleThread),
         Action::Report(cause) => {
