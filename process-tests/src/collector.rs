@@ -1,4 +1,4 @@
-use std::{collections::HashMap, net::SocketAddr, sync::Arc};
+use std::{collections::HashMap, fs, net::SocketAddr, path::Path, sync::Arc};
 
 use axum::{Router, body::Bytes, extract::State, http::StatusCode, routing::post};
 use opentelemetry_proto::tonic::{
@@ -39,6 +39,8 @@ pub struct Span {
     pub end: u64,
     pub attributes: HashMap<String, String>,
     pub events: Vec<(String, HashMap<String, String>)>,
+    /// The trace ids that it links to.
+    pub links: Vec<String>,
     pub resource: HashMap<String, String>,
 }
 
@@ -51,6 +53,38 @@ impl Span {
     pub fn event(&self, name: &str) -> Option<&HashMap<String, String>> {
         self.events.iter().find(|(found, _)| found == name).map(|(_, attributes)| attributes)
     }
+
+    /// The stack text of its note.
+    #[track_caller]
+    pub fn stack(&self) -> &str {
+        &self.event("exception").expect("the span has no exception event")["exception.stacktrace"]
+    }
+
+    /// Its note's line for each group of neighbours.
+    pub fn neighbours(&self) -> Vec<&str> {
+        let event = self.event("lastwords.neighbours");
+        event.map(|event| event["lastwords.neighbours"].lines().collect()).unwrap_or_default()
+    }
+
+    /// The text of the source line that its `code.*` attributes name.
+    #[track_caller]
+    pub fn source_line(&self) -> String {
+        source_line(&format!("({}:{})", self.get("code.file.path"), self.get("code.line.number")))
+    }
+}
+
+/// The text of the source line that a note's line names as `(file:line)`.
+#[track_caller]
+pub fn source_line(named: &str) -> String {
+    let find = || {
+        let (file, line) = named.rsplit_once('(')?.1.split_once(')')?.0.rsplit_once(':')?;
+        // A note's text names a file from its package's folder on.
+        let paths =
+            ["..", "../examples"].map(|above| Path::new(env!("CARGO_MANIFEST_DIR")).join(above).join(file));
+        let source = paths.iter().find_map(|path| fs::read_to_string(path).ok())?;
+        Some(source.lines().nth(line.parse::<usize>().ok()? - 1)?.trim().to_owned())
+    };
+    find().unwrap_or_else(|| panic!("no source line is named by: {named}"))
 }
 
 /// How the collector treats spans.
@@ -227,6 +261,7 @@ async fn take(
             end: span.end_time_unix_nano,
             attributes: plain(span.attributes),
             events: span.events.into_iter().map(|event| (event.name, plain(event.attributes))).collect(),
+            links: span.links.iter().map(|link| hex(&link.trace_id)).collect(),
             resource: resource.clone(),
         });
         shared.change(|received| received.spans.extend(spans));

@@ -13,7 +13,7 @@ use std::{
 };
 
 pub use client::{CALLER_SPAN, Client, Reply, new_trace_id};
-pub use collector::{Behaviour, Collector, Received, Span, plain};
+pub use collector::{Behaviour, Collector, Received, Span, plain, source_line};
 pub use postgres::Postgres;
 pub use process::{Launch, Server, alive, example, is_running, signal};
 pub use rustix::process::Signal;

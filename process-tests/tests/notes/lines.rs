@@ -10,7 +10,7 @@ fn assert_shows(
     blocked: bool,
 ) {
     let span = collector.server_span(&reply.trace_id);
-    let stack = stack(&span);
+    let stack = span.stack();
     println!("{name}:\n{stack}");
     assert_eq!(reply.status, 503);
     assert_noted(&span, "timeout", name);
