@@ -156,9 +156,12 @@ impl State {
             _ => (allowed / (Nanos::from(MOST_SAMPLES) + 1), elapsed >= allowed / 2),
         };
         self.samples_due += 1;
+        let next = (now + interval.max(1)).next_multiple_of(SAMPLE_GRID);
         self.sample_at = match self.samples_due {
             MOST_SAMPLES => NEVER,
-            _ => (now + interval.max(1)).next_multiple_of(SAMPLE_GRID),
+            // A sampling poll that a busy machine stretches over the deadline would look blocked.
+            _ if self.deadline().abs_diff(next) < interval / 2 => next + interval,
+            _ => next,
         };
         Action::SampleDue { late }
     }
