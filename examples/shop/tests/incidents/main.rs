@@ -121,3 +121,19 @@ fn wait_for_an_actor_names_the_line_at_which_the_actor_is_stuck() {
     assert_blames(&span, "shop::mailer::Mailer::send_receipt", "outcome.await", "channel");
     assert_suspects(&span, "1× task", "/mail/");
 }
+
+#[test]
+fn code_in_the_docs_is_the_shops_own() {
+    let sources = [include_str!("../../src/db.rs"), include_str!("../../src/accounts.rs")].concat()
+        + include_str!("../../src/orders.rs")
+        + include_str!("../../src/partners.rs");
+    let trimmed = |text: &str| text.lines().map(str::trim).collect::<Vec<_>>().join("\n");
+    for page in [include_str!("../../../../docs/sqlx.md"), include_str!("../../../../docs/notes.md")] {
+        let blocks: Vec<_> =
+            page.split("```rust\n").skip(1).map(|rest| rest.split("```").next().unwrap()).collect();
+        assert!(!blocks.is_empty());
+        for block in blocks {
+            assert!(trimmed(&sources).contains(&trimmed(block)), "not in the shop:\n{block}");
+        }
+    }
+}
