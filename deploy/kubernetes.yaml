@@ -1,5 +1,5 @@
 # A Deployment and its Service for an application built on lastwords::Server.
-# Replace the name, the image and the Collector's address.
+# Replace the name, the image, and the ConfigMap that has the Collector's config.yaml.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -19,11 +19,25 @@ spec:
       labels:
         app.kubernetes.io/name: lastwords-app
     spec:
-      # stop_timeout (28 s) plus a margin; raise the two together. No preStop sleep is needed: in a pod
-      # the server goes on serving for shutdown_delay (5 s) after TERM, while the endpoints catch up.
-      terminationGracePeriodSeconds: 30
+      # stop_timeout (28 s), and time for the Collector; raise the two together. No preStop sleep is needed:
+      # in a pod the server goes on serving for shutdown_delay (5 s) after TERM, while the endpoints catch up.
+      terminationGracePeriodSeconds: 40
       # A Service whose name starts with "lastwords" would otherwise add LASTWORDS_* variables.
       enableServiceLinks: false
+      volumes:
+        - name: collector-config
+          configMap:
+            name: lastwords-app-collector
+      # A native sidecar (Kubernetes 1.29), which gets TERM only after the application has flushed and gone.
+      # With a Collector outside the pod, drop this and the volume, and change OTEL_EXPORTER_OTLP_ENDPOINT.
+      initContainers:
+        - name: collector
+          restartPolicy: Always
+          image: otel/opentelemetry-collector:0.120.0
+          args: ["--config=/etc/collector/config.yaml"]
+          volumeMounts:
+            - name: collector-config
+              mountPath: /etc/collector
       containers:
         - name: app
           # The binary must be the entry point, not a shell's child, or TERM never reaches it.
@@ -44,7 +58,7 @@ spec:
             - name: OTEL_SERVICE_NAME
               value: lastwords-app
             - name: OTEL_EXPORTER_OTLP_ENDPOINT
-              value: http://otel-collector:4318
+              value: http://localhost:4318
           # Allows 70 s, so that boot_timeout (60 s) comes first and the log has the reason.
           startupProbe:
             httpGet:

@@ -72,6 +72,7 @@ mod manual {
         jobs: "../docs/jobs.md",
         migrating: "../docs/migrating.md",
         notice: "../docs/notice.md",
+        recipes: "../docs/recipes.md",
         running: "../docs/running.md",
         settings: "../docs/settings.md",
         spans: "../docs/spans.md",

@@ -83,10 +83,13 @@ macro_rules! for_each_setting {
             flush_timeout(Duration): bound = Duration::from_secs(5);
             /// The time from a stop signal until the last process is gone. Default: 28 s.
             stop_timeout(Duration): bound = Duration::from_secs(28);
-            /// Where `/livez`, `/readyz` and `/status` are served. Default: off.
+            /// Where `/livez`, `/readyz`, `/status`, `/stacks` and `/notes` are served. Default: off.
             health_listen(impl Into<String>): optional_place = None;
-            /// Gives `/status` to any peer, not only to loopback. Default: false.
+            /// Gives `/status`, `/stacks` and `/notes` to any peer, not only to loopback. Default: false.
             status_public(bool): flag = false;
+            /// The host names, with commas between them, under which those pages answer besides addresses,
+            /// `localhost` and names without a dot; `*` for any. Default: none.
+            status_hosts(impl Into<String>): hosts = Vec::new();
             /// Under `serve` and `run`, a request without an `X-Request-Id` header is given a UUID there, which
             /// its note and middleware such as `SetRequestIdLayer` then share. Default: true.
             generate_request_id(bool): flag = true;
@@ -119,11 +122,12 @@ macro_rules! settings {
         #[must_use]
         pub struct Settings {
             $(pub(crate) $name: parse::$kind::Value,)*
+            pub(crate) has_read_env: bool,
         }
 
         impl Default for Settings {
             fn default() -> Self {
-                Self { $($name: $default,)* }
+                Self { $($name: $default,)* has_read_env: false }
             }
         }
 
@@ -149,7 +153,7 @@ for_each_setting!(settings);
 /// What the application has asked of a running server.
 #[cfg(feature = "serve")]
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Wishes {
+pub(crate) struct Control {
     pub(crate) stop: bool,
     /// The latest value of each setting that was changed.
     pub(crate) settings: std::collections::BTreeMap<String, String>,
@@ -206,7 +210,7 @@ impl Settings {
         for variable in unknown.iter().filter(|_| env::var_os(ROLE).is_none()) {
             log::warn(format!("{variable} is not a setting, and is ignored"));
         }
-        Ok(settings)
+        Ok(Self { has_read_env: true, ..settings })
     }
 
     /// Also returns the variables that name no setting.

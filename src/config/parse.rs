@@ -180,6 +180,28 @@ pub(super) mod optional_place {
     }
 }
 
+/// Host names, each of which may be written with a scheme and a port.
+pub(super) mod hosts {
+    pub(crate) type Value = Vec<String>;
+
+    fn hosts(text: &str) -> impl Iterator<Item = Option<String>> {
+        let words = text.split([',', ' ']).filter(|word| !word.is_empty() && !super::is_off(word));
+        words.map(|word| match word {
+            "*" => Some(word.to_owned()),
+            _ => word.parse::<http::Uri>().ok()?.host().filter(|host| !host.contains('*')).map(str::to_owned),
+        })
+    }
+
+    pub(crate) fn given(value: String) -> Value {
+        hosts(&value).flatten().collect()
+    }
+
+    pub(crate) fn read(text: &str) -> Result<Value, String> {
+        let all: Option<Value> = hosts(text).collect();
+        all.ok_or_else(|| "expected whole host names with commas between them, or *".to_owned())
+    }
+}
+
 pub(super) mod memory {
     /// A smaller number is one of megabytes that lacks its unit.
     const SMALLEST: u64 = 1_000_000;

@@ -1,5 +1,7 @@
 //! The note: what is known about a request that did not finish. Plain data, for every sink.
 
+#[cfg(feature = "serve")]
+pub(crate) mod history;
 mod log;
 pub(crate) mod reporter;
 mod request;

@@ -111,6 +111,14 @@ impl Blocking {
         self.reserve.get_or_init(Reserve::default).park(runtime);
     }
 
+    /// Gives the reserve back for good, so that the runtime can shut down.
+    #[cfg(feature = "supervisor")]
+    pub(crate) fn close_reserve(&self) {
+        if let Some(reserve) = self.reserve() {
+            reserve.close();
+        }
+    }
+
     pub(super) fn reserve(&self) -> Option<&Reserve> {
         self.reserve.get()
     }

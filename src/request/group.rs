@@ -50,6 +50,8 @@ pub(crate) struct RequestGroup {
     sink: OnceLock<Arc<dyn Sink>>,
     events: OnceLock<broadcast::Sender<RequestEvent>>,
     recent_notes: Mutex<RecentNotes>,
+    #[cfg(feature = "serve")]
+    history: Mutex<crate::note::history::History>,
     runtime: OnceLock<Handle>,
     /// One for each listener of our own server.
     intakes: Mutex<Vec<Arc<dyn Intake>>>,
@@ -90,6 +92,8 @@ impl RequestGroup {
             sink: OnceLock::new(),
             events: OnceLock::new(),
             recent_notes: Mutex::default(),
+            #[cfg(feature = "serve")]
+            history: Mutex::default(),
             runtime: OnceLock::new(),
             intakes: Mutex::default(),
             test_clock: OnceLock::new(),
@@ -286,6 +290,18 @@ impl RequestGroup {
         recent.total += 1;
         drop(recent);
         self.lifecycle.notify();
+    }
+
+    #[cfg_attr(not(feature = "serve"), allow(unused_variables))]
+    pub(crate) fn count_note(&self, note: &Note, logged: bool) {
+        #[cfg(feature = "serve")]
+        self.history().add(note, logged, std::time::SystemTime::now());
+    }
+
+    /// The counts for `/notes` that no supervisor has taken.
+    #[cfg(feature = "serve")]
+    pub(crate) fn history(&self) -> std::sync::MutexGuard<'_, crate::note::history::History> {
+        self.history.lock()
     }
 
     /// The recent notes after the first `seen` of all, oldest first, and how many there have been.

@@ -15,6 +15,8 @@ mod handle;
 pub(crate) mod head;
 mod in_flight;
 pub(crate) mod live;
+#[cfg(feature = "serve")]
+mod pacing;
 pub(crate) mod panic;
 pub(crate) mod refusal;
 pub(crate) mod reply;

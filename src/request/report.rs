@@ -238,7 +238,9 @@ impl RequestGroup {
     /// Hands a finished note to the log, `/status` and the observers. One that is `exempt` passes the cap.
     pub(super) fn publish(&self, note: Note, server_fault: bool, exempt: bool) {
         let note = Arc::new(note);
-        if log_note(&note, (!exempt).then_some(self.caps()), server_fault) {
+        let logged = log_note(&note, (!exempt).then_some(self.caps()), server_fault);
+        self.count_note(&note, logged);
+        if logged {
             self.remember(note.clone());
         }
         self.announce_note(&note);

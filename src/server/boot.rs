@@ -2,14 +2,17 @@
 
 use std::{future::pending, process::ExitCode};
 
-use sd_notify::NotifyState;
-
 use super::Server;
 use crate::{
     App, BoxError, Error, Worker, config,
     lifecycle::{Event, phase::Phase},
     server::http,
-    util::{log, socket::Bound, sync},
+    util::{
+        log,
+        socket::{Bound, Listeners},
+        sync,
+        systemd::{self, NotifyState},
+    },
     worker,
     worker::{probes, signals},
 };
@@ -18,32 +21,36 @@ impl Server {
     /// Warns of what would quietly not work.
     pub(super) fn check(&self) {
         worker::check(&self.settings);
-        if let Some(variable) = (!self.read_env).then(config::any_variable).flatten() {
+        if !self.settings.has_read_env
+            && let Some(variable) = config::any_variable()
+        {
             log::warn(format!("{variable} is set and ignored, because the program does not call with_env"));
         }
     }
 
     /// A worker with no supervisor, which handles the signals and serves the probes itself.
-    pub(super) fn lone_worker(&self, listener: &Bound) -> Result<Worker, Error> {
+    pub(super) fn lone_worker(&self, listeners: &Listeners, probes: Option<Bound>) -> Result<Worker, Error> {
         self.check();
-        let probes = probes::bind(&self.settings)?;
         let worker = self.worker(None);
         signals::stop_on_signals(&worker, &self.left_signals)?;
-        log::info(format!("listening on {listener}"));
+        log::info(format!("listening on {}", listeners.main));
 
         // The probes and systemd are served away from the request runtime, which may be blocked.
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
         let runtime = runtime.map_err(Error::io("start the probes' runtime"))?;
-        let (routes, lifecycle) = (worker.health_routes(), worker.lifecycle().clone());
+        let routes = probes::routes(worker.clone(), &self.settings);
+        let lifecycle = worker.lifecycle().clone();
         sync::spawn("health", move || {
             runtime.block_on(async {
                 tokio::spawn(probes::serve(probes, routes));
+                let watched = lifecycle.clone();
+                tokio::spawn(systemd::ping_watchdog(move || !watched.state().is_wedged()));
                 lifecycle.reaches(Phase::Serving).await;
                 if lifecycle.state().has_booted() {
-                    let _ = sd_notify::notify(&[NotifyState::Ready]);
+                    systemd::notify(&[NotifyState::Ready]);
                 }
                 lifecycle.reached(Phase::Retiring).await;
-                let _ = sd_notify::notify(&[NotifyState::Stopping]);
+                systemd::notify(&[NotifyState::Stopping]);
                 lifecycle.reached(Phase::Exited).await;
             });
         });
@@ -56,14 +63,14 @@ impl Server {
         if let Some(telemetry) = &self.telemetry {
             telemetry.attach(&worker);
         }
-        self.handle.bind(&worker);
+        self.handle.attach(&worker);
         worker
     }
 
-    pub(super) async fn live<A, F>(
+    pub(super) async fn run_worker<A, F>(
         self,
         worker: Worker,
-        listener: Bound,
+        listeners: Listeners,
         boot: impl FnOnce(Worker) -> F,
     ) -> Result<ExitCode, Error>
     where
@@ -86,12 +93,13 @@ impl Server {
             app = boot(worker.clone()) => app.map(|app| Some(app.into_router())).map_err(|error| describe(&*error)),
             () = too_long => Err("it was not ready within boot_timeout".to_owned()),
         };
-        let ready = booted.and_then(|app| {
-            app.map(|app| Ok((app, listener.register().map_err(|error| error.to_string())?))).transpose()
+        let named_routers = worker.named_routers().lock().take().unwrap_or_default();
+        let endpoints = booted.and_then(|app| {
+            app.map(|app| self.endpoints(&worker, listeners, app, named_routers)).transpose()
         });
-        match ready {
-            Ok(Some((app, listener))) => {
-                http::task::spawn(http::accept(listener, app, worker.clone(), self.rules, self.wrap));
+        match endpoints {
+            Ok(Some(endpoints)) => {
+                http::task::spawn(http::serve(endpoints, worker.clone(), self.rules));
             }
             // It was told to stop while it booted.
             Ok(None) => lifecycle.handle(Event::Drained),

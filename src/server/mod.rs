@@ -3,16 +3,19 @@
 mod boot;
 mod handle;
 pub(crate) mod http;
+mod listeners;
 #[cfg(feature = "supervisor")]
 mod run;
+mod siblings;
 
-use std::{fmt, io, os::fd::AsFd, process::ExitCode, time::Duration};
+use std::{collections::BTreeMap, fmt, io, os::fd::AsFd, process::ExitCode, time::Duration};
 
 use ::http::{Response, request::Parts};
 use bytes::Bytes;
 pub use handle::Handle;
 use tokio::io::{AsyncRead, AsyncWrite};
 
+use self::siblings::Sibling;
 use crate::{
     App, BoxError, Connection, Error, Limit, Settings, Signal, Worker, config::for_each_setting,
     server::http::Wrap, timeout::Rules, util::socket::Bound,
@@ -36,7 +39,9 @@ pub struct Server {
     settings: Settings,
     rules: Rules,
     wrap: Option<Wrap>,
-    read_env: bool,
+    /// Those of `also_listen`, by name.
+    addresses: BTreeMap<String, String>,
+    named_wraps: BTreeMap<String, Wrap>,
     left_signals: Vec<Signal>,
     handle: Handle,
     #[cfg(feature = "otel")]
@@ -65,13 +70,17 @@ impl Server {
         Self::default()
     }
 
+    /// Replaces every setting. `Server::from(settings)` starts from them.
+    pub fn settings(self, settings: Settings) -> Self {
+        Self { settings, ..self }
+    }
+
     /// Reads the `LASTWORDS_*` variables, which override what was set before.
     ///
     /// # Errors
     /// If a value cannot be read. The message names the variable and the value.
     pub fn with_env(mut self) -> Result<Self, Error> {
         self.settings = self.settings.with_env()?;
-        self.read_env = true;
         Ok(self)
     }
 
@@ -103,8 +112,25 @@ impl Server {
         self
     }
 
-    /// Passes each accepted connection through `wrap`, typically a TLS handshake. It runs in the
-    /// connection's own task, within `header_timeout`. Spans then have `url.scheme = https`.
+    /// Listens on `address` too, which is `host:port` or `unix:PATH`. Like the main listener it stays open
+    /// while workers are replaced, and under `run` a socket of that `name` from systemd takes its place.
+    ///
+    /// ```no_run
+    /// use axum::{Router, routing::get};
+    ///
+    /// lastwords::Server::new().also_listen("admin", "127.0.0.1:9000").run(async |worker| {
+    ///     worker.serve_on("admin", Router::new().route("/version", get(async || "1.4.2")));
+    ///     Ok(Router::new().route("/", get(async || "hello")))
+    /// })?;
+    /// # Ok::<_, lastwords::Error>(())
+    /// ```
+    pub fn also_listen(mut self, name: impl Into<String>, address: impl ToString) -> Self {
+        self.addresses.insert(name.into(), address.to_string().trim().to_owned());
+        self
+    }
+
+    /// Passes each connection to the main listener through `wrap`, typically a TLS handshake. It runs in
+    /// the connection's own task, within `header_timeout`. Spans then have `url.scheme = https`.
     pub fn wrap_connections<F, S>(mut self, wrap: impl Fn(Connection) -> F + Send + Sync + 'static) -> Self
     where
         F: Future<Output = io::Result<S>> + Send + 'static,
@@ -114,13 +140,27 @@ impl Server {
         self
     }
 
+    /// Like [`wrap_connections`](Self::wrap_connections), for a listener of [`also_listen`](Self::also_listen).
+    pub fn wrap_connections_on<F, S>(
+        mut self,
+        name: impl Into<String>,
+        wrap: impl Fn(Connection) -> F + Send + Sync + 'static,
+    ) -> Self
+    where
+        F: Future<Output = io::Result<S>> + Send + 'static,
+        S: AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    {
+        self.named_wraps.insert(name.into(), Wrap::new(wrap));
+        self
+    }
+
     /// Installs no handler for `signal`, in the supervisor or in a worker.
     pub fn leave_signal(mut self, signal: Signal) -> Self {
         self.left_signals.push(signal);
         self
     }
 
-    /// A handle that stops the server or changes its settings while it runs.
+    /// A handle that stops the server, changes its settings or tells where it listens, while it runs.
     #[must_use]
     pub fn handle(&self) -> Handle {
         self.handle.clone()
@@ -131,7 +171,7 @@ impl Server {
     ///
     /// The status is a failure if the worker quit by itself. If a thread is blocked or the drain was
     /// cut, this does not return but ends the process with that status, because dropping the runtime
-    /// could wait for ever.
+    /// could wait for ever. Other calls of `serve` on this runtime or on the main thread quit with it.
     ///
     /// # Errors
     /// If `boot` fails, or `listener` or `health_listen` cannot be used.
@@ -147,8 +187,16 @@ impl Server {
         let bound = listener.as_fd().try_clone_to_owned().and_then(Bound::from_fd);
         drop(listener);
         let bound = bound.map_err(Error::io("use the listening socket"))?;
-        let worker = self.lone_worker(&bound)?;
-        self.live(worker, bound, boot).await
+        let (listeners, probes) = self.bind(Some(bound), Vec::new())?;
+        let worker = self.lone_worker(&listeners, probes)?;
+        let sibling = Sibling::new(worker.lifecycle().clone());
+        tokio::join!(biased; sibling.retire_together(), self.run_worker(worker, listeners, boot)).1
+    }
+}
+
+impl From<Settings> for Server {
+    fn from(settings: Settings) -> Self {
+        Self::new().settings(settings)
     }
 }
 

@@ -1,6 +1,11 @@
 //! `run`: the same program as a supervisor, as one of its workers, or alone.
 
-use std::{num::NonZero, process::ExitCode, thread};
+use std::{
+    num::NonZero,
+    process::{self, ExitCode},
+    thread,
+    time::{Duration, Instant},
+};
 
 use super::Server;
 use crate::{
@@ -10,12 +15,14 @@ use crate::{
     supervisor,
     supervisor::link::Link,
     sys,
-    util::{log, socket::Bound},
+    util::{log, socket::Listeners},
     worker::{signals, termination},
 };
 
 /// tokio's default for `max_blocking_threads`.
 const BLOCKING_POOL: usize = 512;
+/// The time that the runtime has to drop its tasks, once the worker has exited.
+const SHUTDOWN_WAIT: Duration = Duration::from_millis(500);
 
 impl Server {
     /// Adds an exit hook of the supervisor's. It runs once, after the last worker is gone, and is told
@@ -80,12 +87,8 @@ impl Server {
         A: App,
         F: Future<Output = Result<A, BoxError>>,
     {
-        let activated =
-            sys::process::activated_socket().and_then(|socket| socket.map(Bound::from_fd).transpose());
-        let listener = match activated.map_err(Error::io("use the socket from systemd"))? {
-            Some(listener) => listener,
-            None => Bound::to("listen", &self.settings.listen)?,
-        };
+        let passed = sys::process::activated_sockets().map_err(Error::io("use the sockets from systemd"))?;
+        let (listeners, probes) = self.bind(None, passed)?;
         if self.settings.workers > 0 {
             self.check();
             return supervisor::run(supervisor::Setup {
@@ -93,14 +96,15 @@ impl Server {
                 sink: self.telemetry.as_ref().and_then(|telemetry| telemetry.sink()),
                 #[cfg(not(feature = "otel"))]
                 sink: None,
-                wishes: self.handle.wishes(),
+                control: self.handle.control(),
                 settings: self.settings,
                 left_signals: self.left_signals,
                 hooks: self.hooks,
-                listener,
+                listeners,
+                probes,
             });
         }
-        let worker = self.lone_worker(&listener)?;
+        let worker = self.lone_worker(&listeners, probes)?;
         worker.hooks().take_from(&self.hooks);
         signals::listen(&[Signal::Hup, Signal::Ttin, Signal::Ttou], &self.left_signals, |signal| {
             log::warn(format!(
@@ -108,18 +112,19 @@ impl Server {
                 signal.as_str()
             ));
         })?;
-        self.block_on(worker, listener, boot)
+        self.block_on(worker, listeners, boot)
     }
 
     fn run_supervised<A, F>(
         self,
-        (link, listener): (Link, Bound),
+        (link, listeners): (Link, Listeners),
         boot: impl FnOnce(Worker) -> F,
     ) -> Result<ExitCode, Error>
     where
         A: App,
         F: Future<Output = Result<A, BoxError>>,
     {
+        self.handle.set_addresses(&listeners, None);
         let worker = self.worker(Some(link.index()));
         let lifecycle = worker.lifecycle().clone();
         // A terminal sends the others to the whole group, and they are the supervisor's to act on.
@@ -129,7 +134,7 @@ impl Server {
             }
         })?;
         let reporting = link.start(&worker)?;
-        let result = self.block_on(worker, listener, boot);
+        let result = self.block_on(worker, listeners, boot);
         reporting.send();
         // The supervisor reports the error.
         Ok(result.unwrap_or(ExitCode::FAILURE))
@@ -138,7 +143,7 @@ impl Server {
     fn block_on<A, F>(
         self,
         worker: Worker,
-        listener: Bound,
+        listeners: Listeners,
         boot: impl FnOnce(Worker) -> F,
     ) -> Result<ExitCode, Error>
     where
@@ -152,9 +157,15 @@ impl Server {
         runtime.worker_threads(threads + 1).max_blocking_threads(BLOCKING_POOL + MOST_HANDED_OVER);
         let runtime = runtime.enable_all().build().map_err(Error::io("start the runtime"))?;
         worker.group().blocking().keep_reserve(runtime.handle());
-        let result = runtime.block_on(self.live(worker, listener, boot));
-        // Dropping it would wait for blocked threads.
-        runtime.shutdown_background();
+        let result = runtime.block_on(self.run_worker(worker.clone(), listeners, boot));
+
+        // The tasks' destructors end what they own, such as a child with `kill_on_drop`.
+        worker.group().blocking().close_reserve();
+        let began = Instant::now();
+        runtime.shutdown_timeout(SHUTDOWN_WAIT);
+        if began.elapsed() >= SHUTDOWN_WAIT {
+            sys::children::kill(process::id());
+        }
         result
     }
 }

@@ -11,8 +11,6 @@ use std::{
         fd::{AsFd, BorrowedFd, OwnedFd},
         unix::{net::UnixStream, process::CommandExt},
     },
-    path::{self, PathBuf},
-    process::Command,
     sync::Arc,
     thread::{self, JoinHandle},
     time::{Duration, Instant},
@@ -29,49 +27,23 @@ use tokio::{
 
 use super::{
     policy::{Id, Offence},
-    protocol::{self, Orders, Report, VERSION},
+    program::Program,
+    protocol::{self, Directives, MOST_DESCRIPTORS, Report, VERSION},
 };
-use crate::{config::ROLE, recorder, sys, worker::recovery::Source};
+use crate::{
+    config::ROLE,
+    recorder, sys,
+    util::{socket::Listeners, systemd},
+    worker::{probes::Page, recovery::Source},
+};
 
 /// Reading a process can block, as when one of its threads waits for a dead disk.
 const INSPECTION_WAIT: Duration = Duration::from_secs(1);
 
 type Stacks = BTreeMap<u32, Vec<usize>>;
 
-/// A program that stays the same whatever happens to its file.
-#[derive(Debug)]
-pub(super) struct Program {
-    file: Arc<File>,
-    path: PathBuf,
-}
-
-impl Program {
-    pub(super) fn running() -> io::Result<Self> {
-        Self::at(sys::running_image()?)
-    }
-
-    pub(super) fn at(path: PathBuf) -> io::Result<Self> {
-        Ok(Self { file: File::open(&path)?.into(), path })
-    }
-
-    /// Where a deployment puts a new version: the path that this program was started by, with its
-    /// links unresolved, because deployments switch links.
-    pub(super) fn home() -> io::Result<PathBuf> {
-        let (running, named) =
-            (env::current_exe()?, PathBuf::from(env::args_os().next().unwrap_or_default()));
-        let candidates: Vec<_> = match named.components().count() {
-            1 => env::split_paths(&env::var_os("PATH").unwrap_or_default())
-                .map(|folder| folder.join(&named))
-                .collect(),
-            _ => vec![named],
-        };
-        let found = candidates.into_iter().find(|path| path.canonicalize().is_ok_and(|real| real == running));
-        found.map_or(Ok(running), path::absolute)
-    }
-}
-
-/// What a worker says. `None` is the end of it.
-pub(super) type News = (Id, Option<Box<Report>>);
+/// A report, or `None` when the worker has closed its socket.
+pub(super) type Message = (Id, Option<Box<Report>>);
 
 #[derive(Debug)]
 pub(super) struct Child {
@@ -80,7 +52,9 @@ pub(super) struct Child {
     pub(super) born: Instant,
     pub(super) recorder: Option<Source>,
     pub(super) program: Arc<File>,
-    pub(super) orders: watch::Sender<Orders>,
+    pub(super) directives: watch::Sender<Directives>,
+    /// For [`Directives::page`].
+    pub(super) pages: mpsc::Sender<(String, String)>,
     pub(super) report: Report,
     pub(super) killed_for: Option<Offence>,
     pub(super) dumps_core: bool,
@@ -99,48 +73,46 @@ impl Child {
     pub(super) fn start(
         id: Id,
         program: &Program,
-        listener: BorrowedFd<'_>,
+        listeners: &Listeners,
         recorder: Option<Source>,
-        orders: Orders,
-        news: mpsc::Sender<News>,
+        directives: Directives,
+        messages: mpsc::Sender<Message>,
     ) -> io::Result<Self> {
         let (socket, theirs) = UnixStream::pair()?;
-        send(
-            &socket,
-            &[listener].into_iter().chain(recorder.as_ref().map(|it| it.file().as_fd())).collect::<Vec<_>>(),
-        )?;
+        let mut descriptors = vec![listeners.main.as_fd()];
+        descriptors.extend(recorder.as_ref().map(|recorder| recorder.file().as_fd()));
+        descriptors.extend(listeners.named.values().map(AsFd::as_fd));
+        send(&socket, &descriptors)?;
         socket.set_nonblocking(true)?;
         let talk = tokio::net::UnixStream::from_std(socket.try_clone()?)?;
 
         let mut arguments = env::args_os();
-        let mut command = Command::new(if cfg!(target_os = "linux") {
-            sys::process::path_of(&program.file)
-        } else {
-            program.path.clone()
-        });
+        let mut command = program.command();
         command.arg0(arguments.next().unwrap_or_default()).args(arguments);
         command.env(ROLE, format!("{VERSION}:{}:{}", std::process::id(), rustix::fs::fstat(&theirs)?.st_ino));
-        for of_systemd in ["NOTIFY_SOCKET", "LISTEN_FDS", "LISTEN_PID", "LISTEN_FDNAMES"] {
-            command.env_remove(of_systemd);
+        for variable in systemd::VARIABLES {
+            command.env_remove(variable);
         }
         #[allow(clippy::zombie_processes, reason = "the supervisor reaps on SIGCHLD")]
         let pid = Pid::from_child(&command.stdin(OwnedFd::from(theirs)).spawn()?);
 
-        let (index, orders) = (orders.index, watch::Sender::new(orders));
+        let (index, directives) = (directives.index, watch::Sender::new(directives));
         let (reports, commands) = talk.into_split();
-        tokio::spawn(send_orders(commands, orders.subscribe()));
-        tokio::spawn(read_reports(id, reports, news));
+        let (pages, unsent_pages) = mpsc::channel(Page::ALL.len());
+        tokio::spawn(send_directives(commands, directives.subscribe(), unsent_pages));
+        tokio::spawn(read_reports(id, reports, messages));
         let (born, report) = (Instant::now(), Report::default());
         Ok(Self {
             pid,
             index,
             born,
             recorder,
-            program: program.file.clone(),
+            program: program.file().clone(),
             dumps_core: false,
             stacks: Stacks::new(),
             inspection: None,
-            orders,
+            directives,
+            pages,
             report,
             killed_for: None,
             exit: None,
@@ -166,8 +138,8 @@ impl Child {
         }
     }
 
-    pub(super) fn order(&self, change: impl FnOnce(&mut Orders)) {
-        self.orders.send_modify(change);
+    pub(super) fn direct(&self, change: impl FnOnce(&mut Directives)) {
+        self.directives.send_modify(change);
     }
 
     /// A frozen worker is only stopped, until [`finish_kill`](Self::finish_kill) has its stacks.
@@ -205,6 +177,9 @@ impl Child {
     fn signal(&self, signal: Signal) {
         // Once it is reaped, the id may be another process's.
         if self.exit.is_none() {
+            if signal == Signal::KILL {
+                sys::children::kill(self.id());
+            }
             let _ = rustix::process::kill_process(self.pid, signal);
         }
     }
@@ -226,29 +201,39 @@ pub(super) fn describe(status: WaitStatus) -> String {
 
 /// Sent and not inherited, so that a process which the worker starts before `run` gets none of them.
 fn send(socket: &UnixStream, descriptors: &[BorrowedFd<'_>]) -> io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST_DESCRIPTORS))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(descriptors));
     rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SendFlags::empty())?;
     Ok(())
 }
 
-async fn send_orders(mut socket: tokio::net::unix::OwnedWriteHalf, mut orders: watch::Receiver<Orders>) {
+async fn send_directives(
+    mut socket: tokio::net::unix::OwnedWriteHalf,
+    mut directives: watch::Receiver<Directives>,
+    mut pages: mpsc::Receiver<(String, String)>,
+) {
+    let mut page = None;
     loop {
-        let line = protocol::line(&*orders.borrow_and_update());
-        if socket.write_all(&line).await.is_err() || orders.changed().await.is_err() {
+        let line = protocol::line(&Directives { page, ..directives.borrow_and_update().clone() });
+        if socket.write_all(&line).await.is_err() {
             return;
         }
+        page = tokio::select! {
+            Ok(()) = directives.changed() => None,
+            Some(page) = pages.recv() => Some(page),
+            else => return,
+        };
     }
 }
 
-async fn read_reports(id: Id, socket: tokio::net::unix::OwnedReadHalf, news: mpsc::Sender<News>) {
+async fn read_reports(id: Id, socket: tokio::net::unix::OwnedReadHalf, messages: mpsc::Sender<Message>) {
     let mut lines = BufReader::new(socket).lines();
     while let Ok(Some(line)) = lines.next_line().await {
         // The last line of a worker that was killed may be half a one.
         if let Ok(report) = serde_json::from_str(&line) {
-            let _ = news.send((id, Some(report))).await;
+            let _ = messages.send((id, Some(report))).await;
         }
     }
-    let _ = news.send((id, None)).await;
+    let _ = messages.send((id, None)).await;
 }

@@ -1,9 +1,10 @@
-//! The parent process: it owns the listener, keeps workers running, and delivers the notes of those that die.
+//! The parent process: it owns the listeners, keeps workers running, and delivers the notes of those that die.
 
 mod child;
 mod cluster;
 pub(crate) mod link;
 mod policy;
+mod program;
 mod protocol;
 mod recovery;
 mod status;
@@ -11,7 +12,7 @@ mod status;
 use std::{
     process::{self, ExitCode},
     sync::Arc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use tokio::sync::{mpsc, watch};
@@ -19,12 +20,17 @@ use tokio::sync::{mpsc, watch};
 use self::{
     cluster::{Cluster, Ending},
     recovery::Recorders,
+    status::StatusSource,
 };
 use crate::{
-    Error, Note, Reason, Settings, Signal,
-    config::Wishes,
+    Error, Reason, Settings, Signal,
+    config::Control,
     request::{sink, sink::Sink},
-    util::{log, socket::Bound},
+    util::{
+        log,
+        socket::{Bound, Listeners},
+        systemd,
+    },
     worker::{
         self,
         hooks::Hooks,
@@ -41,9 +47,10 @@ const CLOSING: Duration = Duration::from_millis(100);
 
 pub(crate) struct Setup {
     pub(crate) settings: Settings,
-    pub(crate) listener: Bound,
+    pub(crate) listeners: Listeners,
+    pub(crate) probes: Option<Bound>,
     pub(crate) left_signals: Vec<Signal>,
-    pub(crate) wishes: watch::Sender<Wishes>,
+    pub(crate) control: watch::Sender<Control>,
     pub(crate) hooks: Hooks,
     pub(crate) sink: Option<Arc<dyn Sink>>,
 }
@@ -52,18 +59,26 @@ pub(crate) fn run(setup: Setup) -> Result<ExitCode, Error> {
     let (settings, hooks, sink) = (setup.settings.clone(), setup.hooks.clone(), setup.sink.clone());
     let folder = worker::recovery::open_folder(&settings);
     let (logged, notes) = mpsc::unbounded_channel();
-    let exporting = sink.clone();
+    let status = StatusSource::new();
+    let (exporting, history) = (sink.clone(), status.history.clone());
     let recovery = Arc::new(Recovery::start(
         &settings,
         folder.clone(),
         move || exporting.clone(),
-        move |notes| _ = logged.send(notes),
+        move |notes| {
+            for (note, is_logged) in notes.iter().rev() {
+                history.lock().add(note, *is_logged, SystemTime::now());
+                if *is_logged {
+                    let _ = logged.send(NoteStatus::of(note));
+                }
+            }
+        },
     ));
     let recorders = Recorders::new(settings.clone(), folder, recovery.clone());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build();
     let ending = runtime
         .map_err(Error::io("start the supervisor's runtime"))?
-        .block_on(supervise(setup, recorders, notes))?;
+        .block_on(supervise(setup, recorders, status, notes))?;
 
     let flush_time = ending.flush_by.map_or(settings.flush_timeout, |by| {
         by.saturating_duration_since(Instant::now()).max(LAST_FLUSH).min(settings.flush_timeout)
@@ -92,40 +107,42 @@ pub(crate) fn run(setup: Setup) -> Result<ExitCode, Error> {
 
 /// Waits for something to happen, lets the cluster decide and act, and so on until it has stopped.
 async fn supervise(
-    setup: Setup,
+    mut setup: Setup,
     recorders: Recorders,
-    mut notes: mpsc::UnboundedReceiver<Vec<Note>>,
+    status: StatusSource,
+    mut notes: mpsc::UnboundedReceiver<NoteStatus>,
 ) -> Result<Ending, Error> {
-    let probes = probes::bind(&setup.settings)?;
     let (signalled, mut signals) = mpsc::unbounded_channel();
     let exited = signalled.clone();
     signals::listen(&Signal::ALL, &setup.left_signals, move |signal| _ = signalled.send(Some(signal)))?;
     signals::listen_for_children(move || _ = exited.send(None))?;
-    log::info(format!("supervisor (pid {}) listening on {}", process::id(), setup.listener));
+    log::info(format!("supervisor (pid {}) listening on {}", process::id(), setup.listeners.main));
 
-    let (told, mut news) = mpsc::channel(64);
-    let (mut wishes, public) = (setup.wishes.subscribe(), setup.settings.status_public);
-    wishes.mark_changed();
-    let mut cluster = Cluster::new(setup, told, recorders)?;
-    let mut polls = cluster.status.polls.subscribe();
-    tokio::spawn(probes::serve(probes, probes::routes(cluster.status.clone(), public)));
+    let (sender, mut messages) = mpsc::channel(64);
+    let mut control = setup.control.subscribe();
+    control.mark_changed();
+    let mut polls = status.polls.subscribe();
+    tokio::spawn(probes::serve(setup.probes.take(), probes::routes(status.clone(), &setup.settings)));
+    // It shares this thread with the loop below, so a loop that hangs stops it.
+    tokio::spawn(systemd::ping_watchdog(|| true));
+    let mut cluster = Cluster::new(setup, sender, recorders, status)?;
     loop {
         let next = cluster.step();
         if let Some(ending) = cluster.ending() {
             return Ok(ending);
         }
-        // Signals first: when the whole group gets one, the workers' news follows from it.
+        // Signals first: when the whole group gets one, the workers' reports follow from it.
         tokio::select! {
             biased;
             Some(signal) = signals.recv() => match signal {
                 Some(signal) => cluster.on_signal(signal),
                 None => cluster.reap(),
             },
-            Some(notes) = notes.recv() => cluster.remember(notes.iter().rev().map(NoteStatus::of)),
+            Some(note) = notes.recv() => cluster.remember([note].into_iter()),
             input = async {
                 tokio::select! {
-                    Some(news) = news.recv() => Some(news),
-                    _ = wishes.changed() => None,
+                    Some(message) = messages.recv() => Some(message),
+                    _ = control.changed() => None,
                     _ = polls.changed() => None,
                     () = tokio::time::sleep_until(next.into()) => None,
                 }

@@ -157,6 +157,11 @@ impl Policy {
         self.members.get(&id).is_some_and(|member| matches!(member.stage, Stage::Serving { .. }))
     }
 
+    /// Whether every worker that serves runs `image`.
+    pub(super) fn serves_only(&self, image: Image) -> bool {
+        self.members.iter().all(|(id, member)| member.image == image || !self.is_serving(*id))
+    }
+
     pub(super) fn is_done(&self) -> bool {
         self.kill_all_at.is_some() && self.members.is_empty()
     }

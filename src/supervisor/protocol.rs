@@ -1,27 +1,38 @@
 //! What passes between a supervisor and a worker, which after a HUP may be a newer program.
 //!
-//! A worker's stdin is a Unix socket. On it the supervisor sends one byte that carries the listener
-//! and the recorder, and then [`Orders`]; the worker sends [`Report`]s. Each is a line of JSON with its
-//! sender's whole state, so only the latest needs sending and nobody queues behind a slow reader.
-//! Fields can be added freely. Any other change needs a new [`VERSION`].
+//! A worker's stdin is a Unix socket. On it the supervisor sends one byte that carries the main
+//! listener, the recorder if there is one and the named listeners, and then [`Directives`]; the worker sends
+//! [`Report`]s. Each is a line of JSON with its sender's whole state, so only the latest needs sending
+//! and nobody queues behind a slow reader. Fields can be added freely. Any other change needs a new
+//! [`VERSION`].
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Reason, Signal, worker::probes::status::NoteStatus};
+use crate::{
+    Reason, Signal,
+    note::history::History,
+    util::socket::Listeners,
+    worker::probes::{stacks::Stacks, status::NoteStatus},
+};
 
 pub(super) const VERSION: u32 = 1;
+pub(super) const MOST_DESCRIPTORS: usize = 2 + Listeners::MOST_NAMED;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub(super) struct Orders {
+pub(super) struct Directives {
     pub(super) index: usize,
     /// The layout of the recorder that the supervisor can read.
     pub(super) layout: u8,
     /// Whether the supervisor exports the spans that it finds there.
     #[serde(rename = "heir")]
     pub(super) recovers_spans: bool,
+    /// The names of the last descriptors.
+    pub(super) listeners: Vec<String>,
+    /// Whether the supervisor keeps `/stacks` and `/notes`.
+    pub(super) has_pages: bool,
     /// Why the worker is to drain now.
     pub(super) relieved: Option<String>,
     pub(super) stop: Option<Stop>,
@@ -29,8 +40,12 @@ pub(super) struct Orders {
     pub(super) settings: BTreeMap<String, String>,
     /// Goes up when fresh figures are wanted.
     pub(super) poll: u64,
+    /// Goes up when [`Report::stacks`] are wanted.
+    pub(super) stacks_poll: u64,
     /// The answer to [`Report::status_wanted`], with the number that it answers.
     pub(super) status: (u64, String),
+    /// An answer to [`Report::pages_wanted`], with its name. It is sent once, because it can be large.
+    pub(super) page: Option<(String, String)>,
 }
 
 /// In milliseconds from when it is first read.
@@ -58,13 +73,16 @@ pub(super) struct Report {
     pub(super) beats: u64,
     pub(super) wants_stop: bool,
     pub(super) status_wanted: u64,
-    /// The [`Orders::poll`] that `in_flight` answers.
+    /// The [`Directives::poll`] that `in_flight` answers.
     pub(super) poll: u64,
     pub(super) in_flight: usize,
     pub(super) timeouts: u64,
-    /// Since the last report.
+    /// This and the fields below have what is new since the last report.
     pub(super) changes: BTreeMap<String, String>,
     pub(super) notes: Vec<NoteStatus>,
+    pub(super) history: History,
+    pub(super) stacks: Option<Stacks>,
+    pub(super) pages_wanted: Vec<String>,
 }
 
 pub(super) fn line(message: &impl Serialize) -> Vec<u8> {

@@ -16,6 +16,8 @@ use crate::{
     worker::recovery::{self, Recovery, Source},
 };
 
+const BOOT_FAILED: &str = "boot_failed";
+
 /// Makes a recorder for each worker: a file in `recorder_dir`, or failing that memory.
 pub(super) struct Recorders {
     settings: Settings,
@@ -62,19 +64,23 @@ fn cause(child: &Child) -> (&'static str, String, bool) {
     match (child.killed_for, &child.report.boot_error, reason) {
         (Some(offence), ..) => {
             let label = match offence {
-                Offence::SlowBoot => "boot_failed",
+                Offence::SlowBoot => BOOT_FAILED,
                 Offence::Frozen => "frozen",
                 Offence::Overstayed | Offence::Crowding => "overstayed",
             };
             (label, offence.describe().to_owned(), false)
         }
-        (None, Some(error), _) => ("boot_failed", error.clone(), false),
+        (None, Some(error), _) => (BOOT_FAILED, error.clone(), false),
         (None, None, Some(reason)) if child.exit.is_some_and(|(status, _)| status.exited()) => {
             (reason.as_str(), reason.to_string(), true)
         }
-        _ if !child.report.booted => ("boot_failed", "it ended before it was ready".to_owned(), false),
+        _ if !child.report.booted => (BOOT_FAILED, "it ended before it was ready".to_owned(), false),
         _ => ("died", "it died".to_owned(), false),
     }
+}
+
+pub(super) fn failed_to_boot(child: &Child) -> bool {
+    cause(child).0 == BOOT_FAILED
 }
 
 /// Logs and counts the exit, hands the worker's recorder over, and returns why the worker is gone.

@@ -2,6 +2,8 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod cgroup;
+#[cfg(unix)]
+pub(crate) mod children;
 pub(crate) mod images;
 #[cfg(feature = "otel")]
 pub(crate) mod layer;

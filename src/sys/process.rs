@@ -18,9 +18,9 @@ pub(crate) fn write_now(socket: BorrowedFd<'_>, bytes: &[u8]) -> io::Result<usiz
     Ok(rustix::io::write(socket, bytes)?)
 }
 
-/// The first socket that systemd passed to this process. Only the first call returns it.
+/// The sockets that systemd passed to this process, with their names. Only the first call returns them.
 #[cfg(feature = "supervisor")]
-pub(crate) fn activated_socket() -> io::Result<Option<std::os::fd::OwnedFd>> {
+pub(crate) fn activated_sockets() -> io::Result<Vec<(String, std::os::fd::OwnedFd)>> {
     use std::{
         os::fd::{FromRawFd, OwnedFd},
         sync::atomic::{AtomicBool, Ordering},
@@ -29,11 +29,15 @@ pub(crate) fn activated_socket() -> io::Result<Option<std::os::fd::OwnedFd>> {
     static TAKEN: AtomicBool = AtomicBool::new(false);
     // Relaxed: the flag guards no other memory.
     if TAKEN.swap(true, Ordering::Relaxed) {
-        return Ok(None);
+        return Ok(Vec::new());
     }
+    // `listen_fds_with_names` fails on names that were meant for a parent process.
+    let names = std::env::var("LISTEN_FDNAMES").unwrap_or_default();
+    let names = names.split(':').chain(std::iter::repeat("")).map(str::to_owned);
     // SAFETY: `listen_fds` has checked that the descriptors are open and meant for this process, and
     // `TAKEN` makes this their only owner.
-    Ok(sd_notify::listen_fds()?.next().map(|socket| unsafe { OwnedFd::from_raw_fd(socket) }))
+    let sockets = sd_notify::listen_fds()?.map(|socket| unsafe { OwnedFd::from_raw_fd(socket) });
+    Ok(names.zip(sockets).collect())
 }
 
 /// A path that opens `file` on Linux, in this process or in a child that has not yet executed anything.

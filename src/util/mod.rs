@@ -8,3 +8,5 @@ pub(crate) mod pool;
 #[cfg(feature = "serve")]
 pub(crate) mod socket;
 pub(crate) mod sync;
+#[cfg(feature = "serve")]
+pub(crate) mod systemd;

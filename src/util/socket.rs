@@ -1,6 +1,7 @@
 //! Listening and connected sockets, TCP and Unix alike.
 
 use std::{
+    collections::BTreeMap,
     fmt, fs, io,
     net::{SocketAddr, TcpListener},
     os::{
@@ -35,6 +36,18 @@ impl<S: AsyncRead + AsyncWrite + AsFd + Send + Unpin> Stream for S {}
 /// A connection, and its peer's address if it is TCP.
 pub(crate) type Accepted = (Box<dyn Stream>, Option<SocketAddr>);
 
+/// The sockets that workers accept on.
+#[derive(Debug)]
+pub(crate) struct Listeners {
+    pub(crate) main: Bound,
+    pub(crate) named: BTreeMap<String, Bound>,
+}
+
+impl Listeners {
+    /// They all go to a worker in one message.
+    pub(crate) const MOST_NAMED: usize = 32;
+}
+
 /// A listening socket that belongs to no runtime yet.
 #[derive(Debug)]
 pub(crate) enum Bound {
@@ -58,6 +71,13 @@ impl Bound {
     pub(crate) fn from_fd(socket: OwnedFd) -> io::Result<Self> {
         let unix = rustix::net::getsockname(&socket)?.address_family() == rustix::net::AddressFamily::UNIX;
         Ok(if unix { Self::Unix(socket.into()) } else { Self::Tcp(socket.into()) })
+    }
+
+    pub(crate) fn tcp_address(&self) -> Option<SocketAddr> {
+        match self {
+            Self::Tcp(listener) => listener.local_addr().ok(),
+            Self::Unix(_) => None,
+        }
     }
 
     /// Joins the calling runtime.
@@ -114,7 +134,7 @@ impl AsFd for Bound {
 impl fmt::Display for Bound {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let address = match self {
-            Self::Tcp(listener) => listener.local_addr().ok().map(|address| address.to_string()),
+            Self::Tcp(_) => self.tcp_address().map(|address| address.to_string()),
             Self::Unix(listener) => listener
                 .local_addr()
                 .ok()

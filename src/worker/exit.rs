@@ -195,6 +195,8 @@ fn end(worker: &Shared) {
 }
 
 fn end_process(status: u8) -> ! {
+    #[cfg(unix)]
+    crate::sys::children::kill(process::id());
     // `exit` flushes stdout and runs C handlers, and either may block.
     #[cfg(unix)]
     let _ = thread::Builder::new().spawn(move || {

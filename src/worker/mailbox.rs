@@ -3,7 +3,7 @@
 #![cfg_attr(not(feature = "supervisor"), allow(dead_code))]
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -21,9 +21,8 @@ use crate::{
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Outgoing {
     pub(crate) stop: bool,
-    /// Goes up each time the application asks for the whole server's state.
-    pub(crate) status_wanted: u64,
-    /// The settings that were changed since this was last taken.
+    /// The pages that were asked for, and the settings that were changed, since this was last taken.
+    pub(crate) pages: BTreeSet<&'static str>,
     pub(crate) changes: BTreeMap<String, String>,
 }
 
@@ -31,10 +30,11 @@ pub(crate) struct Outgoing {
 pub(crate) struct Mailbox {
     group: Arc<RequestGroup>,
     outgoing: Mutex<Outgoing>,
-    /// The whole server's state, as JSON.
-    status: watch::Sender<String>,
-    /// Relaxed: the flag guards no other memory.
+    /// For each page that has been asked for, the supervisor's latest answer, as JSON.
+    pages: Mutex<BTreeMap<&'static str, watch::Sender<String>>>,
+    /// Relaxed, as is the next: the flag guards no other memory.
     supervisor_recovers: AtomicBool,
+    supervisor_has_pages: AtomicBool,
 }
 
 impl Mailbox {
@@ -42,8 +42,9 @@ impl Mailbox {
         Self {
             group,
             outgoing: Mutex::default(),
-            status: watch::Sender::default(),
+            pages: Mutex::default(),
             supervisor_recovers: AtomicBool::new(false),
+            supervisor_has_pages: AtomicBool::new(false),
         }
     }
 
@@ -67,10 +68,9 @@ impl Mailbox {
     }
 
     /// Waits for the supervisor's view of the whole server.
-    #[cfg(feature = "serve")]
-    pub(super) async fn ask_for_status(&self) -> String {
-        let mut answers = self.status.subscribe();
-        self.post(|outgoing| outgoing.status_wanted += 1);
+    pub(super) async fn ask_for(&self, page: &'static str) -> String {
+        let mut answers = self.pages.lock().entry(page).or_default().subscribe();
+        self.post(|outgoing| outgoing.pages.insert(page));
         // The sender is in `self`, so this cannot fail.
         let _ = answers.changed().await;
         answers.borrow().clone()
@@ -78,7 +78,8 @@ impl Mailbox {
 
     pub(crate) fn take_outgoing(&self) -> Outgoing {
         let mut outgoing = self.outgoing.lock();
-        Outgoing { changes: std::mem::take(&mut outgoing.changes), ..*outgoing }
+        let rest = Outgoing { stop: outgoing.stop, ..Outgoing::default() };
+        std::mem::replace(&mut outgoing, rest)
     }
 
     pub(crate) fn receive_settings(&self, settings: &BTreeMap<String, String>) {
@@ -89,8 +90,10 @@ impl Mailbox {
         }
     }
 
-    pub(crate) fn receive_status(&self, status: String) {
-        self.status.send_replace(status);
+    pub(crate) fn receive_page(&self, page: &str, json: &str) {
+        if let Some(answers) = self.pages.lock().get(page) {
+            answers.send_replace(json.to_owned());
+        }
     }
 
     /// Whether a supervisor will deliver the spans that are left in the recorder.
@@ -100,5 +103,14 @@ impl Mailbox {
 
     pub(crate) fn set_supervisor_recovers(&self, recovers: bool) {
         self.supervisor_recovers.store(recovers, Ordering::Relaxed);
+    }
+
+    /// Whether a supervisor keeps `/stacks` and `/notes`, which one of version 0.1 does not.
+    pub(crate) fn supervisor_has_pages(&self) -> bool {
+        self.supervisor_has_pages.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn set_supervisor_has_pages(&self, has_pages: bool) {
+        self.supervisor_has_pages.store(has_pages, Ordering::Relaxed);
     }
 }

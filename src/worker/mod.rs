@@ -75,6 +75,10 @@ impl Drop for Handle {
     }
 }
 
+/// What `serve_on` has been given. `None` once the boot is over.
+#[cfg(feature = "serve")]
+type NamedRouters = sync::Mutex<Option<Vec<(String, axum::Router)>>>;
+
 /// What the application's handles share with the exit thread.
 #[derive(Debug)]
 struct Shared {
@@ -84,7 +88,9 @@ struct Shared {
     #[cfg(unix)]
     recorder: std::sync::OnceLock<Option<own_recorder::OwnRecorder>>,
     #[cfg(feature = "serve")]
-    readiness: probes::Readiness,
+    probes: probes::Probes,
+    #[cfg(feature = "serve")]
+    named_routers: NamedRouters,
     /// Our own server runs this worker, and accounts for each connection.
     own_server: bool,
     /// Lastwords may end the process. Relaxed: the flag guards no other memory.
@@ -133,7 +139,9 @@ impl Worker {
             #[cfg(unix)]
             recorder: std::sync::OnceLock::new(),
             #[cfg(feature = "serve")]
-            readiness: probes::Readiness::new(),
+            probes: probes::Probes::new(),
+            #[cfg(feature = "serve")]
+            named_routers: sync::Mutex::new(own_server.then(Vec::new)),
             own_server,
             owns_process: AtomicBool::new(index.is_some()),
         }))))
@@ -164,6 +172,11 @@ impl Worker {
 
     pub(crate) fn hooks(&self) -> &Hooks {
         &self.shared().hooks
+    }
+
+    #[cfg(feature = "serve")]
+    pub(crate) fn named_routers(&self) -> &NamedRouters {
+        &self.shared().named_routers
     }
 
     pub(crate) fn mailbox(&self) -> &Mailbox {

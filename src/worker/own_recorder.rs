@@ -38,8 +38,15 @@ impl OwnRecorder {
         }
         let folder = recovery::open_folder(settings)?;
         let (weak, deadline) = (Arc::downgrade(group), Instant::now() + SINK_WAIT);
-        let recovery =
-            Recovery::start(settings, Some(folder.clone()), move || wait_for_sink(&weak, deadline), drop);
+        let counting = weak.clone();
+        let sink = move || wait_for_sink(&weak, deadline);
+        let recovery = Recovery::start(settings, Some(folder.clone()), sink, move |notes| {
+            if let Some(group) = counting.upgrade() {
+                for (note, logged) in notes {
+                    group.count_note(&note, logged);
+                }
+            }
+        });
         let entry = folder.create(settings.recorder_size).and_then(|entry| {
             entry
                 .file

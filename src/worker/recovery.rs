@@ -55,6 +55,9 @@ impl Source {
     }
 }
 
+/// A death's notes, each with whether it went to the log.
+pub(crate) type Delivered = Vec<(Note, bool)>;
+
 enum Job {
     /// With the program that the worker ran.
     Deliver(Source, Death, Arc<File>),
@@ -90,12 +93,12 @@ pub(crate) fn warn_of_folder(path: &Path, error: &std::io::Error) {
 }
 
 impl Recovery {
-    /// `sink` may wait until there is one. `logged` gets each death's notes that went to the log.
+    /// `sink` may wait until there is one. `delivered` gets each death's notes.
     pub(crate) fn start(
         settings: &Settings,
         folder: Option<Arc<Folder>>,
         sink: impl Fn() -> Option<Arc<dyn Sink>> + Send + 'static,
-        logged: impl Fn(Vec<Note>) + Send + 'static,
+        delivered: impl Fn(Delivered) + Send + 'static,
     ) -> Self {
         let (jobs, inbox) = mpsc::channel();
         let (shared, most_files) = (Arc::<Shared>::default(), SPARE_FILES + 2 * settings.workers);
@@ -104,6 +107,10 @@ impl Recovery {
         folder::keep_at_most(&mut found, most_files, |entry| entry);
         let recovery = Self { jobs, shared: shared.clone() };
         sync::spawn("recovery", move || {
+            let deliver = |source, death, program| {
+                delivered(shared.deliver(source, death, program, sink()));
+                sys::process::trim_heap();
+            };
             let (mut pause, mut scan_at) = (FIRST_PAUSE, Instant::now() + FIRST_PAUSE);
             loop {
                 if let Some(folder) = folder.as_ref().filter(|_| Instant::now() >= scan_at) {
@@ -112,7 +119,7 @@ impl Recovery {
                     scan_at = Instant::now() + pause;
                 }
                 for entry in found.drain(..) {
-                    logged(shared.deliver(Source::Stored(entry), Death::default(), None, sink()));
+                    deliver(Source::Stored(entry), Death::default(), None);
                 }
                 let wait = match (shared.remove_delivered(most_files), &folder) {
                     (false, _) => CONFIRM_INTERVAL,
@@ -120,9 +127,7 @@ impl Recovery {
                     (true, None) => Duration::MAX,
                 };
                 match inbox.recv_timeout(wait) {
-                    Ok(Job::Deliver(source, death, program)) => {
-                        logged(shared.deliver(source, death, Some(program), sink()))
-                    }
+                    Ok(Job::Deliver(source, death, program)) => deliver(source, death, Some(program)),
                     // Dropping the sender is the answer.
                     Ok(Job::Finish(_done)) => return,
                     Err(RecvTimeoutError::Disconnected) => return,
@@ -158,14 +163,13 @@ impl Recovery {
 }
 
 impl Shared {
-    /// Returns the notes that were logged.
     fn deliver(
         &self,
         source: Source,
         mut death: Death,
         program: Option<Arc<File>>,
         sink: Option<Arc<dyn Sink>>,
-    ) -> Vec<Note> {
+    ) -> Delivered {
         death.oom_kills = Cgroup::own().and_then(|cgroup| cgroup.oom_kills());
         let mut recovered = match (recovery::read_file(source.file(), &death), &source) {
             (Ok(recovered), _) => recovered,
@@ -196,18 +200,18 @@ impl Shared {
             sink.inherit(&mut recovered);
         }
         let caps = Caps::default();
-        let mut notes = recovered.notes;
-        notes.retain(|note| report::log_note(note, Some(&caps), note.blocked));
+        let mut notes = Delivered::new();
+        for note in recovered.notes {
+            let logged = report::log_note(&note, Some(&caps), note.blocked);
+            notes.push((note, logged));
+        }
         caps.log_left_out();
-        notes.shrink_to_fit();
         log::flush();
 
         match source {
             Source::Stored(entry) => self.unconfirmed.lock().push((entry, recovered.resource)),
             Source::Memory(_) => {}
         }
-        drop((recovered.open, recovered.finished, recovered.stacks));
-        sys::process::trim_heap();
         notes
     }
 

@@ -50,10 +50,14 @@ pub(crate) fn listen_for_children(mut handle: impl FnMut() + Send + 'static) -> 
 
 fn read(
     numbers: impl IntoIterator<Item = c_int>,
-    handle: impl FnMut(c_int) + Send + 'static,
+    mut handle: impl FnMut(c_int) + Send + 'static,
 ) -> Result<(), Error> {
     let mut signals = Signals::new(numbers).map_err(Error::io("handle signals"))?;
-    sync::spawn("signals", move || signals.forever().for_each(handle));
+    sync::spawn("signals", move || {
+        for signal in signals.forever() {
+            handle(signal);
+        }
+    });
     Ok(())
 }
 
@@ -66,7 +70,8 @@ pub(crate) fn stop_on_signals(worker: &Worker, left: &[Signal]) -> Result<(), Er
         return Ok(());
     }
     OWNERS.fetch_add(1, Ordering::Relaxed);
-    let (mut worker, mut interrupted) = (Some(worker.clone()), false);
+    let mut worker = Some(worker.clone());
+    let mut interrupted = false;
     listen(&[Signal::Term, Signal::Quit, Signal::Int], left, move |signal| {
         // A handler cannot be taken off again, so once the application has its process back, the
         // signal has to be given its usual effect by hand.

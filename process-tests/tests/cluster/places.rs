@@ -56,7 +56,7 @@ fn as_pid_1_the_supervisor_reaps_orphans_and_stops_on_term() {
 }
 
 #[test]
-fn systemd_passes_the_socket_and_hears_of_the_start_and_the_stop_only() {
+fn systemd_passes_the_socket_and_hears_of_the_start_a_reload_and_the_stop_only() {
     for workers in [0, 1] {
         let (folder, flags) = (TempDir::new().unwrap(), Flags::new(&[]));
         let systemd = UnixDatagram::bind(folder.path().join("notify")).unwrap();
@@ -85,6 +85,8 @@ fn systemd_passes_the_socket_and_hears_of_the_start_and_the_stop_only() {
             let old = server.worker();
             server.signal(Signal::HUP);
             server.replaced(old);
+            assert!(hear().unwrap().starts_with("RELOADING=1"));
+            assert!(hear().unwrap().starts_with("READY=1"));
         }
         // A request holds the stop open, as the notice is sent from another thread.
         let _waiting = server.begin("wait", &[]);

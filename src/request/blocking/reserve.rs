@@ -23,6 +23,8 @@ enum Stage {
     Released,
     Parking,
     Parked,
+    #[cfg_attr(not(feature = "supervisor"), allow(dead_code))]
+    Closed,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -35,7 +37,16 @@ impl Reserve {
 
     /// Lets the thread serve.
     pub(in crate::request) fn release(&self) {
-        *self.0.0.lock() = Stage::Released;
+        let mut stage = self.0.0.lock();
+        if *stage != Stage::Closed {
+            *stage = Stage::Released;
+        }
+        self.0.1.notify_all();
+    }
+
+    #[cfg(feature = "supervisor")]
+    pub(in crate::request) fn close(&self) {
+        *self.0.0.lock() = Stage::Closed;
         self.0.1.notify_all();
     }
 

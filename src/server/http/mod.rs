@@ -20,6 +20,7 @@ use self::{connection::Shared, routes::Routes};
 use crate::{
     TimeoutLayer, Worker,
     lifecycle::{Event, phase::Phase},
+    request::group::RequestGroup,
     timeout::Rules,
     util::socket::Listener,
 };
@@ -55,20 +56,32 @@ where
 /// The most connections taken from the kernel's queue when the whole server stops.
 const LAST_ACCEPTS: usize = 4096;
 
-/// Serves `app` until the drain begins. The connections then finish by themselves.
-pub(crate) async fn accept(
-    listener: Listener,
-    app: Router,
-    worker: Worker,
-    rules: Rules,
-    wrap: Option<Wrap>,
-) {
+/// A listener, and what is served on it.
+pub(crate) struct Endpoint {
+    pub(crate) listener: Listener,
+    pub(crate) app: Router,
+    pub(crate) wrap: Option<Wrap>,
+}
+
+/// Accepts on every endpoint until the drain begins. The connections then finish by themselves.
+pub(crate) async fn serve(endpoints: Vec<Endpoint>, worker: Worker, rules: Rules) {
     let (group, lifecycle) = (worker.group().clone(), worker.lifecycle().clone());
     let layer = TimeoutLayer::with_rules(worker, rules);
-    let (router, routes) = Routes::of(app, layer, group.settings().generate_request_id);
-    let shared = Arc::new(Shared::new(group.clone(), router, routes, wrap));
-    let mut draining = pin!(lifecycle.reached(Phase::Draining));
+    let mut loops = Vec::new();
+    for Endpoint { listener, app, wrap } in endpoints {
+        let (router, routes) = Routes::of(app, layer.clone(), group.settings().generate_request_id);
+        let shared = Arc::new(Shared::new(group.clone(), router, routes, wrap));
+        loops.push(accept(listener, shared, group.clone()));
+    }
     lifecycle.handle(Event::Booted);
+    for accepting in loops.into_iter().map(task::spawn).collect::<Vec<_>>() {
+        let _ = accepting.await;
+    }
+    lifecycle.handle(Event::Drained);
+}
+
+async fn accept(listener: Listener, shared: Arc<Shared>, group: Arc<RequestGroup>) {
+    let mut draining = pin!(group.lifecycle().reached(Phase::Draining));
     loop {
         tokio::select! {
             biased;
@@ -77,11 +90,10 @@ pub(crate) async fn accept(
         }
     }
     // With no successor to accept them, the connections that the kernel has completed would be reset.
-    let state = lifecycle.state();
+    let state = group.lifecycle().state();
     if !state.is_relieved() && (!group.is_supervised() || state.stop().is_some()) {
         for (stream, peer) in listener.into_waiting().take(LAST_ACCEPTS) {
             connection::start(&shared, stream, peer);
         }
     }
-    lifecycle.handle(Event::Drained);
 }

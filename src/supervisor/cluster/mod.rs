@@ -1,34 +1,37 @@
 //! The shell around the [`Policy`]: it turns what happens into events, and actions into processes.
 
+mod reload;
 mod reports;
 
 use std::{
     collections::{BTreeMap, VecDeque},
-    os::fd::AsFd,
-    path::PathBuf,
     sync::Arc,
     time::{Duration, Instant},
 };
 
 use rustix::process::{self, WaitOptions};
-use sd_notify::NotifyState;
 use tokio::sync::{mpsc, watch};
 
 use super::{
     Setup,
-    child::{Child, News, Program},
+    child::{Child, Message},
     policy::{Action, Event, Id, Image, Policy},
-    protocol::{self, Orders},
+    program::{Install, Program},
+    protocol::{self, Directives},
     recovery::{self, Recorders},
     status::StatusSource,
 };
 use crate::{
     Error, Reason, Settings, Signal,
-    config::Wishes,
+    config::Control,
     recorder,
     request::sink::Sink,
     sys,
-    util::{log, socket::Bound},
+    util::{
+        log,
+        socket::Listeners,
+        systemd::{self, NotifyState},
+    },
     worker::probes::status::NoteStatus,
 };
 
@@ -49,17 +52,19 @@ pub(super) struct Ending {
 }
 
 pub(super) struct Cluster {
-    pub(super) status: StatusSource,
+    status: StatusSource,
     settings: Settings,
     policy: Policy,
     children: BTreeMap<Id, Child>,
     /// `None` once the server drains, so that new connections are refused and not left waiting.
-    listener: Option<Bound>,
+    listeners: Option<Listeners>,
     programs: BTreeMap<Image, Program>,
     reloads: Image,
-    home: PathBuf,
-    wishes: watch::Sender<Wishes>,
-    news: mpsc::Sender<News>,
+    /// Whether the latest reload has neither failed nor reached every worker.
+    is_reloading: bool,
+    install: Install,
+    control: watch::Sender<Control>,
+    messages: mpsc::Sender<Message>,
     sink: Option<Arc<dyn Sink>>,
     recorders: Recorders,
     /// When the workers were last checked for a core dump.
@@ -69,37 +74,46 @@ pub(super) struct Cluster {
     ending: Option<Ending>,
     interrupted: bool,
     last_failure: Option<String>,
+    /// How many workers have failed to boot since one last did, and why the latest failed.
+    failed_boots: Option<(u64, String)>,
     notes: VecDeque<NoteStatus>,
     /// When a worker last served, and whether it was ready.
     served: Option<(Instant, bool)>,
 }
 
 impl Cluster {
-    pub(super) fn new(setup: Setup, news: mpsc::Sender<News>, recorders: Recorders) -> Result<Self, Error> {
-        let Setup { settings, listener, wishes, hooks, sink, .. } = setup;
+    pub(super) fn new(
+        setup: Setup,
+        messages: mpsc::Sender<Message>,
+        recorders: Recorders,
+        status: StatusSource,
+    ) -> Result<Self, Error> {
+        let Setup { settings, listeners, control, hooks, sink, .. } = setup;
         let for_hooks = if hooks.is_empty() { Duration::ZERO } else { settings.hook_timeout };
         Ok(Self {
-            status: StatusSource::default(),
+            status,
             policy: Policy::new(settings.clone(), fastrand::u64(..)),
             children: BTreeMap::new(),
-            listener: Some(listener),
+            listeners: Some(listeners),
             programs: [(
                 0,
                 Program::running().map_err(Error::io("open this program, to start workers from"))?,
             )]
             .into(),
             reloads: 0,
-            home: Program::home().map_err(Error::io("find this program's file"))?,
+            is_reloading: false,
+            install: Install::find().map_err(Error::io("find this program's file"))?,
             reserve: (for_hooks + Duration::from_secs(1)).min(settings.stop_timeout / 4),
             settings,
-            wishes,
-            news,
+            control,
+            messages,
             sink,
             recorders,
             dumps_checked: Instant::now(),
             ending: None,
             interrupted: false,
             last_failure: None,
+            failed_boots: None,
             notes: VecDeque::new(),
             served: None,
         })
@@ -113,7 +127,7 @@ impl Cluster {
 
     /// Does what is due, and returns when to do so again at the latest.
     pub(super) fn step(&mut self) -> Instant {
-        if self.wishes.borrow().stop && self.ending.is_none() {
+        if self.control.borrow().stop && self.ending.is_none() {
             self.stop(Reason::Application);
         }
         let gone: Vec<_> =
@@ -141,8 +155,8 @@ impl Cluster {
         }
 
         let drain_at = self.ending.as_ref().map(|ending| ending.drain_at);
-        self.listener.take_if(|_| drain_at.is_some_and(|at| at <= Instant::now()));
-        next = drain_at.filter(|_| self.listener.is_some()).map_or(next, |at| at.min(next));
+        self.listeners.take_if(|_| drain_at.is_some_and(|at| at <= Instant::now()));
+        next = drain_at.filter(|_| self.listeners.is_some()).map_or(next, |at| at.min(next));
         self.programs.retain(|image, _| self.policy.needs(*image));
         self.publish();
         next
@@ -171,7 +185,7 @@ impl Cluster {
             Action::Start { id, index, image } => self.start(id, index, image),
             Action::Relieve(id, reason) => {
                 if let Some(child) = self.children.get(&id) {
-                    child.order(|orders| orders.relieved = Some(reason.to_string()));
+                    child.direct(|directives| directives.relieved = Some(reason.to_string()));
                 }
             }
             Action::Kill(id, offence) => {
@@ -189,32 +203,35 @@ impl Cluster {
                     ));
                 }
             }
-            Action::AbandonReload => log::error(format!(
+            Action::AbandonReload => self.fail_reload(format!(
                 "{} does not boot, so the workers stay on the program before it",
-                self.home.display()
+                self.install.path().display()
             )),
             Action::GiveUp => self.stop(Reason::BootFailed),
         }
     }
 
     fn start(&mut self, id: Id, index: usize, image: Image) {
-        let settings = self.wishes.borrow().settings.clone();
-        let orders = Orders {
+        let settings = self.control.borrow().settings.clone();
+        let directives = Directives {
             index,
             layout: recorder::LAYOUT,
             recovers_spans: self.sink.is_some(),
+            listeners: self.listeners.iter().flat_map(|listeners| listeners.named.keys().cloned()).collect(),
+            has_pages: true,
+            stacks_poll: self.status.polls.borrow().stacks,
             settings,
-            ..Orders::default()
+            ..Directives::default()
         };
         let started =
-            match (self.programs.get(&image), self.listener.as_ref().filter(|_| self.ending.is_none())) {
-                (Some(program), Some(listener)) => Child::start(
+            match (self.programs.get(&image), self.listeners.as_ref().filter(|_| self.ending.is_none())) {
+                (Some(program), Some(listeners)) => Child::start(
                     id,
                     program,
-                    listener.as_fd(),
+                    listeners,
                     self.recorders.create(),
-                    orders,
-                    self.news.clone(),
+                    directives,
+                    self.messages.clone(),
                 ),
                 _ => return self.policy.on(Event::Exited(id), Instant::now()),
             };
@@ -228,6 +245,7 @@ impl Cluster {
             Err(error) => {
                 log::error(format!("worker {index} cannot be started: {error}"));
                 self.last_failure = Some(error.to_string());
+                self.count_failed_boot(error.to_string());
                 self.policy.on(Event::Exited(id), Instant::now());
             }
         }
@@ -238,10 +256,20 @@ impl Cluster {
             ending.flush_by = None;
         }
         let has_boot_error = child.report.boot_error.is_some();
+        let failed_to_boot = recovery::failed_to_boot(&child);
+        self.status.latest.send_modify(|latest| drop(latest.stacks.remove(&child.id())));
         let why = recovery::report_exit(child, self.sink.as_deref(), self.recorders.recovery());
+        if failed_to_boot {
+            self.count_failed_boot(why.clone());
+        }
         if has_boot_error || self.last_failure.is_none() {
             self.last_failure = Some(why);
         }
+    }
+
+    fn count_failed_boot(&mut self, why: String) {
+        let before = self.failed_boots.as_ref().map_or(0, |(count, _)| *count);
+        self.failed_boots = Some((before + 1, why));
     }
 
     pub(super) fn on_signal(&mut self, signal: Signal) {
@@ -254,24 +282,12 @@ impl Cluster {
                         ending.hurried = true;
                     }
                     for child in self.children.values() {
-                        child.order(|orders| orders.hurried = true);
+                        child.direct(|directives| directives.hurried = true);
                     }
                 }
                 return;
             }
-            Signal::Hup => match Program::at(self.home.clone()) {
-                Ok(program) => {
-                    self.reloads += 1;
-                    self.programs.insert(self.reloads, program);
-                    Event::Reload(self.reloads)
-                }
-                Err(error) => {
-                    return log::error(format!(
-                        "cannot open {}, so nothing is replaced: {error}",
-                        self.home.display()
-                    ));
-                }
-            },
+            Signal::Hup => return self.begin_reload(),
             Signal::Ttin => Event::AddWorker,
             Signal::Ttou => Event::RemoveWorker,
         };
@@ -283,7 +299,7 @@ impl Cluster {
         let drain_at = now + reason.delay(&self.settings);
         let end_by = now + self.settings.stop_timeout;
         let ending = self.ending.get_or_insert_with(|| {
-            let _ = sd_notify::notify(&[NotifyState::Stopping]);
+            systemd::notify(&[NotifyState::Stopping]);
             let (workers_by, flush_by) =
                 (end_by - self.reserve, Some(now).filter(|_| !self.children.is_empty()));
             Ending { reason, end_by, hurried: false, flush_by, boot_error: None, drain_at, workers_by }
@@ -296,7 +312,7 @@ impl Cluster {
             within: millis(ending.workers_by),
         };
         for child in self.children.values() {
-            child.order(|orders| orders.stop = Some(stop.clone()));
+            child.direct(|directives| directives.stop = Some(stop.clone()));
         }
         self.policy.on(Event::Stop(ending.workers_by + self.reserve / 10), now);
     }

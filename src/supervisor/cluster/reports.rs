@@ -2,8 +2,6 @@
 
 use std::time::{Duration, Instant};
 
-use sd_notify::NotifyState;
-
 use super::Cluster;
 use crate::{
     request::group::RECENT_NOTES,
@@ -11,9 +9,12 @@ use crate::{
         policy::{Event, Id},
         protocol::{self, Report},
     },
-    util::log,
+    util::{
+        log,
+        systemd::{self, NotifyState},
+    },
     worker::probes::{
-        Source,
+        Page, Source,
         status::{self, NoteStatus, Status, WorkerStatus},
     },
 };
@@ -31,10 +32,17 @@ impl Cluster {
         let (Some(child), now) = (self.children.get_mut(&id), Instant::now()) else { return };
         let Some(mut report) = report else { return child.silent = true };
         let (changes, notes) = (std::mem::take(&mut report.changes), std::mem::take(&mut report.notes));
+        self.status.history.lock().merge(std::mem::take(&mut report.history));
+        if let Some(stacks) = report.stacks.take() {
+            self.status
+                .latest
+                .send_modify(|latest| drop(latest.stacks.insert(child.id(), (now, stacks.into()))));
+        }
         let before = std::mem::replace(&mut child.report, *report);
         let report = &child.report;
 
-        if report.booted && !before.booted {
+        let has_just_booted = report.booted && !before.booted;
+        if has_just_booted {
             log::info(format!("{} is ready", child.name()));
         }
         let events = [
@@ -56,30 +64,44 @@ impl Cluster {
             *flush_by = now + self.settings.flush_timeout;
         }
         if report.status_wanted != before.status_wanted {
-            let (source, orders, wanted) = (self.status.clone(), child.orders.clone(), report.status_wanted);
+            let (source, directives, wanted) =
+                (self.status.clone(), child.directives.clone(), report.status_wanted);
             tokio::spawn(async move {
                 let status = source.status().await;
-                orders.send_modify(|orders| orders.status = (wanted, status));
+                directives.send_modify(|directives| directives.status = (wanted, status));
             });
         }
+        for page in
+            Page::ALL.into_iter().filter(|page| report.pages_wanted.iter().any(|it| it == page.name()))
+        {
+            let (source, pages) = (self.status.clone(), child.pages.clone());
+            tokio::spawn(async move { pages.try_send((page.name().to_owned(), page.json(&source).await)) });
+        }
         if report.wants_stop || !changes.is_empty() {
-            self.wishes.send_modify(|wishes| {
-                wishes.stop |= report.wants_stop;
-                wishes.settings.extend(changes);
+            self.control.send_modify(|control| {
+                control.stop |= report.wants_stop;
+                control.settings.extend(changes);
             });
         }
         self.remember(notes.into_iter());
+        if has_just_booted {
+            self.failed_boots = None;
+            self.advance_reload();
+        }
     }
 
-    /// Brings the workers' orders and the probes up to date.
+    /// Brings the workers' directives and the probes up to date.
     pub(super) fn publish(&mut self) {
-        let (wishes, poll) = (self.wishes.borrow().clone(), *self.status.polls.borrow());
+        let (control, polls) = (self.control.borrow().clone(), *self.status.polls.borrow());
         for child in self.children.values() {
-            child.orders.send_if_modified(|orders| {
-                let stale = orders.settings != wishes.settings || orders.poll != poll;
+            child.directives.send_if_modified(|directives| {
+                let stale = directives.settings != control.settings
+                    || directives.poll != polls.figures
+                    || directives.stacks_poll != polls.stacks;
                 if stale {
-                    orders.settings.clone_from(&wishes.settings);
-                    orders.poll = poll;
+                    directives.settings.clone_from(&control.settings);
+                    directives.poll = polls.figures;
+                    directives.stacks_poll = polls.stacks;
                 }
                 stale
             });
@@ -93,7 +115,7 @@ impl Cluster {
         if serving().next().is_some()
             && self.served.replace((Instant::now(), serving().any(|report| !report.unready))).is_none()
         {
-            let _ = sd_notify::notify(&[NotifyState::Ready]);
+            systemd::notify(&[NotifyState::Ready]);
         }
         let workers = self.children.values().map(|child| WorkerStatus {
             index: child.index,
@@ -109,8 +131,17 @@ impl Cluster {
             self.ending.is_none() && self.served.is_some_and(|(at, ready)| ready && at.elapsed() < VACANCY);
         let answered =
             self.children.values().filter(|child| child.report.booted).map(|child| child.report.poll).min();
-        let status =
-            Status { ready, workers: workers.collect(), notes: self.notes.iter().cloned().collect() };
-        self.status.latest.send_replace((status, answered.unwrap_or(poll)));
+        let (failed_boots, boot_error) = self.failed_boots.clone().unzip();
+        let status = Status {
+            ready,
+            workers: workers.collect(),
+            failed_boots: failed_boots.unwrap_or(0),
+            boot_error,
+            notes: self.notes.iter().cloned().collect(),
+        };
+        self.status.latest.send_modify(|latest| {
+            latest.status = status;
+            latest.answered = answered.unwrap_or(polls.figures);
+        });
     }
 }

@@ -1,109 +1,183 @@
-//! `/livez`, `/readyz` and `/status`.
+//! `/livez` and `/readyz`, and the pages `/status`, `/stacks` and `/notes`.
 
-mod readiness;
+mod access;
+mod html;
+mod inspector;
+mod listener;
+mod source;
+pub(crate) mod stacks;
 pub(crate) mod status;
+mod text;
 
-use std::{collections::VecDeque, net::SocketAddr, sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use axum::{
     Router,
-    extract::{ConnectInfo, Request},
+    extract::{Request, State},
+    middleware::{self, Next},
     response::{IntoResponse, Response},
     routing::get,
 };
-use http::{StatusCode, header};
-use hyper::{server::conn::http1, service::service_fn};
-use hyper_util::rt::{TokioIo, TokioTimer};
-use tower_service::Service;
+use http::{HeaderMap, StatusCode, header};
+use serde::Serialize;
 
-pub(super) use self::readiness::Readiness;
-use crate::{
-    config::Settings,
-    util::{error::Error, log, socket::Bound},
-};
-
-/// Past this many connections to the probes the oldest is closed, so that clients cannot use up the
-/// descriptors that a supervisor needs to start workers.
-const MOST_CONNECTIONS: usize = 64;
+pub(crate) use self::listener::serve;
+pub(super) use self::source::Probes;
+use self::{access::Access, stacks::Stacks};
+use crate::{config::Settings, note::history::Overview};
 
 /// What the probes speak for: a supervisor, or a worker.
 pub(crate) trait Source: Send + Sync + 'static {
     fn is_ready(&self) -> bool;
     /// As JSON.
     fn status(&self) -> impl Future<Output = String> + Send;
+    fn stacks(&self) -> impl Future<Output = Stacks> + Send;
+    fn notes(&self) -> impl Future<Output = Overview> + Send;
 }
 
-/// Marks a request on a Unix socket of the probes' own, whose peer is on this machine.
-#[derive(Clone, Copy)]
-struct Local;
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Page {
+    Status,
+    Stacks,
+    Notes,
+}
 
-pub(crate) fn routes<S: Clone + Send + Sync + 'static>(source: impl Source, public: bool) -> Router<S> {
-    let source = Arc::new(source);
-    let asked = source.clone();
-    let readyz = async move || match asked.is_ready() {
-        true => (StatusCode::OK, "ready\n"),
-        false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
-    };
-    let status = async move |request: Request| -> Response {
-        if !public && !is_local(&request) {
-            return (StatusCode::FORBIDDEN, "/status is for loopback peers, unless status_public is on\n")
-                .into_response();
+impl Page {
+    #[cfg(feature = "supervisor")]
+    pub(crate) const ALL: [Self; 3] = [Self::Status, Self::Stacks, Self::Notes];
+
+    /// Its path, without the slash.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Status => "status",
+            Self::Stacks => "stacks",
+            Self::Notes => "notes",
         }
-        let headers =
-            [(header::CONTENT_TYPE, "application/json"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
-        (headers, source.status().await).into_response()
-    };
-    Router::new()
+    }
+
+    pub(crate) async fn json(self, source: &impl Source) -> String {
+        match self {
+            Self::Status => source.status().await,
+            Self::Stacks => to_json(&source.stacks().await),
+            Self::Notes => to_json(&source.notes().await),
+        }
+    }
+}
+
+pub(crate) fn to_json(page: &impl Serialize) -> String {
+    serde_json::to_string(page).expect("a page is plain data") + "\n"
+}
+
+/// All that `health_listen` serves.
+pub(crate) fn routes(source: impl Source + Clone, settings: &Settings) -> Router {
+    health_routes(source.clone(), settings).merge(page_routes(source, settings))
+}
+
+fn health_routes<S>(source: impl Source, settings: &Settings) -> Router<S> {
+    guarded(&[Page::Status], settings)
         .route("/livez", get(async || "alive\n"))
         .route("/readyz", get(readyz))
-        .route("/status", get(status))
+        .with_state(Arc::new(source))
 }
 
-/// A proxy on this machine makes every client look local, and says so in a header.
-fn is_local(request: &Request) -> bool {
-    let forwarded = ["forwarded", "x-forwarded-for", "x-real-ip", "via"]
-        .iter()
-        .any(|name| request.headers().contains_key(*name));
-    let peer = request.extensions().get::<ConnectInfo<SocketAddr>>();
-    let loopback = peer.is_some_and(|peer| peer.ip().to_canonical().is_loopback());
-    !forwarded && (loopback || request.extensions().get::<Local>().is_some())
+/// Apart from the others, because an application may well have a `/notes` of its own.
+fn page_routes<S>(source: impl Source, settings: &Settings) -> Router<S> {
+    guarded(&[Page::Stacks, Page::Notes], settings).with_state(Arc::new(source))
 }
 
-/// Listens on `health_listen`, if that is on.
-pub(crate) fn bind(settings: &Settings) -> Result<Option<Bound>, Error> {
-    let bound =
-        settings.health_listen.as_ref().map(|address| Bound::to("health_listen", address)).transpose()?;
-    Ok(bound.inspect(|bound| log::info(format!("probes on {bound}"))))
+fn guarded<T: Source>(pages: &[Page], settings: &Settings) -> Router<Arc<T>> {
+    let mut router = Router::new();
+    for &page in pages {
+        let show = move |State(source), headers| show::<T>(page, source, headers);
+        router = router.route(&format!("/{}", page.name()), get(show));
+    }
+    router.route_layer(middleware::from_fn_with_state(Arc::new(Access::new(settings)), guard))
 }
 
-/// Serves `routes` on the calling runtime, for ever.
-pub(crate) async fn serve(probes: Option<Bound>, routes: Router) {
-    let listener = match probes.map(Bound::register) {
-        Some(Ok(listener)) => listener,
-        Some(Err(error)) => return log::error(format!("the probes are not served: {error}")),
-        None => return,
+async fn readyz(State(source): State<Arc<impl Source>>) -> impl IntoResponse {
+    if source.is_ready() {
+        (StatusCode::OK, "ready\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "not ready\n")
+    }
+}
+
+async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+    let response = match access.check(&request) {
+        Ok(()) => next.run(request).await,
+        Err(why) => (StatusCode::FORBIDDEN, why).into_response(),
     };
-    let mut connections = VecDeque::<tokio::task::JoinHandle<_>>::new();
-    loop {
-        connections.retain(|connection| !connection.is_finished());
-        if connections.len() > MOST_CONNECTIONS
-            && let Some(oldest) = connections.pop_front()
-        {
-            // It may be one of a burst, with its request not read yet.
-            tokio::task::yield_now().await;
-            oldest.abort();
-            let _ = oldest.await;
+    let headers = [
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+        (
+            header::CONTENT_SECURITY_POLICY,
+            "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'",
+        ),
+    ];
+    (headers, response).into_response()
+}
+
+async fn show<T: Source>(page: Page, source: Arc<T>, headers: HeaderMap) -> Response {
+    let (media_type, body) = match (page, Format::accepted(&headers)) {
+        (Page::Status, _) | (_, Format::Json) => ("application/json", page.json(&*source).await),
+        (Page::Stacks, Format::Text) => (TEXT, text::stacks(&source.stacks().await)),
+        (Page::Notes, Format::Text) => (TEXT, text::notes(&source.notes().await)),
+        (_, Format::Html) => {
+            let (stacks, notes) = tokio::join!(source.stacks(), source.notes());
+            ("text/html; charset=utf-8", html::page(page, &stacks, &notes))
         }
-        let ((stream, peer), routes) = (listener.accept().await, routes.clone());
-        let service = service_fn(move |mut request: Request<hyper::body::Incoming>| {
-            match peer {
-                Some(peer) => drop(request.extensions_mut().insert(ConnectInfo(peer))),
-                None => drop(request.extensions_mut().insert(Local)),
+    };
+    ([(header::CONTENT_TYPE, media_type)], body).into_response()
+}
+
+const TEXT: &str = "text/plain; charset=utf-8";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Format {
+    Text,
+    Json,
+    Html,
+}
+
+impl Format {
+    /// Of those that `Accept` names, the one with the most weight, and the first of equals.
+    fn accepted(headers: &HeaderMap) -> Self {
+        let values = headers.get_all(header::ACCEPT).into_iter().filter_map(|value| value.to_str().ok());
+        let mut best = (Self::Text, 0.0);
+        for range in values.flat_map(|value| value.split(',')).map(str::to_ascii_lowercase) {
+            let mut parts = range.split(';').map(str::trim);
+            let format = match parts.next() {
+                Some("text/plain") => Self::Text,
+                Some("application/json") => Self::Json,
+                Some("text/html") => Self::Html,
+                _ => continue,
+            };
+            let weight = parts.find_map(|part| part.strip_prefix("q=")?.parse().ok()).unwrap_or(1.0);
+            if weight > best.1 {
+                best = (format, weight);
             }
-            routes.clone().call(request)
-        });
-        let mut http = http1::Builder::new();
-        http.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(10)).max_buf_size(16 << 10);
-        connections.push_back(tokio::spawn(http.serve_connection(TokioIo::new(stream), service)));
+        }
+        best.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn accept_chooses_the_format() {
+        for (accept, format) in [
+            ("*/*", Format::Text),
+            ("text/html,application/xhtml+xml,application/xml;q=0.9,*/*;q=0.8", Format::Html),
+            ("application/json, text/plain, */*", Format::Json),
+            ("text/html; q=0.2 , Application/JSON; charset=utf-8", Format::Json),
+            ("text/html;q=0", Format::Text),
+            ("image/png;;,", Format::Text),
+        ] {
+            let headers = HeaderMap::from_iter([(header::ACCEPT, accept.parse().unwrap())]);
+            assert_eq!(Format::accepted(&headers), format, "{accept}");
+        }
     }
 }

@@ -10,6 +10,9 @@ use crate::{Worker, note::Note};
 pub(crate) struct Status {
     pub(crate) ready: bool,
     pub(crate) workers: Vec<WorkerStatus>,
+    /// How many workers have failed to boot since one last did, and why the latest failed.
+    pub(crate) failed_boots: u64,
+    pub(crate) boot_error: Option<String>,
     /// The oldest first.
     pub(crate) notes: Vec<NoteStatus>,
 }
@@ -72,10 +75,7 @@ impl Status {
             timeouts: worker.timeouts(),
         };
         let (notes, _) = worker.group().notes_since(0);
-        Self { ready, workers: vec![only], notes: notes.iter().map(|note| NoteStatus::of(note)).collect() }
-    }
-
-    pub(crate) fn to_json(&self) -> String {
-        serde_json::to_string(self).expect("a status is plain data") + "\n"
+        let notes = notes.iter().map(|note| NoteStatus::of(note)).collect();
+        Self { ready, workers: vec![only], notes, ..Self::default() }
     }
 }
