@@ -26,3 +26,5 @@ pub const LAYER: &str = "layer";
 pub const RUN: &str = "run";
 /// Our `run`, with telemetry from the environment.
 pub const TRACED: &str = "traced";
+/// The processor time that `/compute` takes.
+pub const COMPUTE: Duration = Duration::from_millis(20);

@@ -1,5 +1,6 @@
 //! Runs the parts of the benchmark and prints their tables. `help.txt` lists them.
 
+mod blocking;
 mod build;
 mod client;
 mod cpu;
@@ -29,6 +30,7 @@ const USUAL: &[Part] = &[
     ("streams", cpu::streams),
     ("traced", cpu::traced),
     ("lateness", lateness::run),
+    ("blocking", blocking::run),
     ("idle", idle::run),
     ("replacement", replacement::run),
     ("rolling", rolling::run),

@@ -16,6 +16,7 @@ use axum::{
 };
 use lastwords::TimeoutLayer;
 use lastwords_bench::stack;
+use nix::time::ClockId;
 
 /// When each numbered request reached its handler, which is when its budget began.
 static STARTS: Mutex<BTreeMap<usize, SystemTime>> = Mutex::new(BTreeMap::new());
@@ -33,6 +34,7 @@ pub fn router() -> Router {
         .route("/ten", get(ten))
         .route("/hang/{number}", get(hang))
         .route("/block/{number}", get(block))
+        .route("/compute", get(compute))
         .route("/starts", get(async || Json(std::mem::take(&mut *STARTS.lock().unwrap()))))
 }
 
@@ -66,4 +68,10 @@ async fn hang(Path(number): Path<usize>) {
 async fn block(Path(number): Path<usize>) {
     start(number);
     thread::sleep(stack::BLOCK);
+}
+
+async fn compute() {
+    let cpu_time = || Duration::from(ClockId::CLOCK_THREAD_CPUTIME_ID.now().expect("Linux has this clock"));
+    let until = cpu_time() + stack::COMPUTE;
+    while cpu_time() < until {}
 }
