@@ -30,7 +30,7 @@ use crate::{
 /// # async fn fetch(_: u32) {}
 ///
 /// async fn all() -> usize {
-///     stream::iter(0..100).map(fetch).map(lastwords::follow).buffer_unordered(8).count().await
+///     stream::iter(0..100).map(|id| lastwords::follow(fetch(id))).buffer_unordered(8).count().await
 /// }
 /// ```
 #[track_caller]
