@@ -9,7 +9,7 @@ use std::{
     future::poll_fn,
     io,
     net::SocketAddr,
-    os::fd::BorrowedFd,
+    os::fd::AsFd,
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll},
@@ -39,7 +39,11 @@ use super::{
 use crate::{
     lifecycle::phase::Phase,
     request::{group::RequestGroup, sink::Peer},
-    util::{clock, clock::NEVER, socket::Stream},
+    util::{
+        clock,
+        clock::NEVER,
+        socket::{Listener, Stream},
+    },
 };
 
 /// The largest request head. A larger one is answered 431.
@@ -104,8 +108,11 @@ impl Shared {
 
     /// While the result is held, a drain that is cut also answers the requests in the backlog of `listener`.
     #[allow(dead_code)]
-    pub(super) fn answer_backlog_of(&self, listener: BorrowedFd<'_>) -> impl Sized + use<> {
-        self.connections.add_listener(listener)
+    pub(super) fn answer_backlog_of(&self, listener: &Listener) -> impl Sized + use<> {
+        self.connections.add_listener(match listener {
+            Listener::Tcp(listener) => listener.as_fd(),
+            Listener::Unix(listener) => listener.as_fd(),
+        })
     }
 }
 
