@@ -101,11 +101,20 @@ pub(crate) fn set_memory(memory: MemoryUse) {
 /// Records the latest panic and its time, in case the process aborts over it. An empty string clears it.
 pub(crate) fn set_panic(text: &str) {
     if let Some(recorder) = RECORDER.get() {
-        let mut block = recorder.header.panic.lock();
-        let mut content = [&clock::now().to_ne_bytes(), text.as_bytes()].concat();
-        content.truncate(block.body().len());
-        fill(&mut block, &content);
+        write_panic(&mut recorder.header.panic.lock(), text);
     }
+}
+
+fn write_panic(block: &mut Block, text: &str) {
+    // Rust aborts over a panic that cannot unwind by raising one of these, whose place is in its own library.
+    const CONSEQUENCES: [&str; 2] =
+        ["panic in a destructor during cleanup", "panic in a function that cannot unwind"];
+    if CONSEQUENCES.iter().any(|message| text.starts_with(message)) {
+        return;
+    }
+    let mut content = [&clock::now().to_ne_bytes(), text.as_bytes()].concat();
+    content.truncate(block.body().len());
+    fill(block, &content);
 }
 
 /// Records a crash. Does not allocate, because the thread that crashed may hold the allocator's lock.
@@ -221,5 +230,24 @@ impl StoredHeader {
 
     pub(super) fn wall_time(&self, time: u64) -> SystemTime {
         SystemTime::UNIX_EPOCH + Duration::from_nanos(time.wrapping_add(self.clock_offset))
+    }
+}
+
+#[cfg(all(test, feature = "otel"))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_that_cannot_unwind_keeps_its_own_message_and_place() {
+        let (mut block, cause) = (Block::on_heap(256), "rollback failed (at src/db.rs:7:9)");
+        for text in [
+            "an earlier one (at src/main.rs:3:5)",
+            cause,
+            "panic in a destructor during cleanup (at library/core/src/panicking.rs:233:5)",
+            "panic in a function that cannot unwind (at library/core/src/panicking.rs:225:5)",
+        ] {
+            write_panic(&mut block, text);
+        }
+        assert_eq!(&block.body()[WORD..block.head() as usize], cause.as_bytes());
     }
 }
