@@ -71,6 +71,7 @@ mod manual {
         connector: "../docs/connector.md",
         jobs: "../docs/jobs.md",
         migrating: "../docs/migrating.md",
+        notes: "../docs/notes.md",
         notice: "../docs/notice.md",
         recipes: "../docs/recipes.md",
         running: "../docs/running.md",

@@ -9,7 +9,7 @@ use super::{RequestHandle, group::RequestGroup, sampling, table};
 const BATCH: usize = 128;
 
 impl RequestGroup {
-    /// Like `sample_now`, for as many as there is time for until `deadline`. Blocks meanwhile.
+    /// Makes everything in flight record its stack, whatever the caps say, or as many as can by `deadline`. Blocks meanwhile.
     pub(crate) fn sample_until(&self, deadline: Instant) {
         let stale = table::survey(|slot, entry| {
             let is_running = slot.runner().is_some();

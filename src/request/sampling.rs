@@ -194,13 +194,6 @@ impl RequestGroup {
         });
     }
 
-    /// Makes everything in flight record its stack, whatever the caps say.
-    pub(crate) fn sample_now(&self) {
-        for (_, handle) in self.stale_entries(0) {
-            ask_and_wake(handle);
-        }
-    }
-
     /// Each with the time of its last sample.
     fn stale_entries(&self, youngest: Nanos) -> Vec<(Nanos, RequestHandle)> {
         let now = self.now();

@@ -24,6 +24,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 /// Near the limit, stacks are taken whenever half of the room has gone, and at least this often.
 const SAMPLE_GAP: Duration = Duration::from_secs(5);
+/// How long the requests' stacks may keep this thread from its next reading.
+const SAMPLING_TIME: Duration = Duration::from_millis(250);
 
 /// Starts the thread, if the recorder or `max_memory` needs it.
 pub(super) fn watch(group: &Arc<RequestGroup>) {
@@ -44,7 +46,7 @@ fn run(group: &Weak<RequestGroup>) -> Option<()> {
         let near_limit = usage.is_some_and(|usage| usage.used >= usage.limit / 100 * NEAR_PERCENT);
         if near_limit && sampled.is_none_or(|(at, then)| room < then / 2 || at.elapsed() > SAMPLE_GAP) {
             sampled = Some((Instant::now(), room));
-            group.sample_now();
+            group.sample_until(Instant::now() + SAMPLING_TIME);
         }
         // A failed read, as when descriptors have run out, leaves what was last seen.
         if let Some(resident) = resident {

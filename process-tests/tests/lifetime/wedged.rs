@@ -47,3 +47,19 @@ fn backlog_is_left_to_a_successor() {
     wedge(&site, 1);
     assert_eq!(site.server.get("/pid").status, 200);
 }
+
+#[test]
+fn backlog_is_refused_when_the_whole_server_stops() {
+    for workers in [0, 1] {
+        let site = Site::start("run", |it| it.set("stuck_timeout", 2).set("workers", workers));
+        wedge(&site, 1);
+        let mut clients: Vec<_> = (0..20).map(|_| site.server.connect()).collect();
+        let traces: Vec<_> = clients.iter_mut().map(|it| it.send("GET", "/pid", &[]).unwrap()).collect();
+        site.server.signal(process_tests::Signal::TERM);
+
+        for (client, trace) in clients.into_iter().zip(traces) {
+            assert_refused(&site, client, &trace);
+        }
+        site.server.logged("refused 20 requests that no thread had read, and could not answer 0 connections");
+    }
+}

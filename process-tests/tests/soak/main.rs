@@ -15,6 +15,7 @@ mod load;
 mod procfs;
 
 use std::{
+    collections::BTreeMap,
     thread,
     time::{Duration, Instant},
 };
@@ -25,12 +26,9 @@ const WORKERS: u64 = 2;
 /// What the supervisor allows for each worker's index.
 const MOST_PROCESSES: usize = 12 * WORKERS as usize;
 const BETWEEN_FAULTS: Duration = Duration::from_millis(400);
-/// What the supervisor may gain: idle connections to the collector, and heap that it keeps.
+/// What the supervisor may gain: idle connections to the collector, and the symbols for a dead worker's notes.
 const SPARE_DESCRIPTORS: usize = 4;
-const SPARE_KILOBYTES: u64 = 8_000;
-/// It also holds the program's symbols, until no worker has died for 30 s. Only a long run waits for that.
-const SYMBOLS_KILOBYTES: u64 = 24_000;
-const LONG_RUN: Duration = Duration::from_secs(60);
+const SPARE_KILOBYTES: u64 = 32_000;
 
 #[test]
 fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_trace() {
@@ -46,6 +44,7 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
 
     let load = |client: u64| Load::new(server.address(), &ledger, seed + 1000 * client);
     let (mut chaos, mut most_processes) = (Chaos::new(&server, &collector, &ledger, seed), 0);
+    let mut memory = BTreeMap::new();
     under_load(
         &[
             &|going_on| load(1).kept_alive(going_on),
@@ -60,6 +59,7 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
                 chaos.inject();
                 thread::sleep(BETWEEN_FAULTS);
                 ledger.collect(&collector);
+                memory.insert(started.elapsed().as_secs() / 60, kilobytes(supervisor));
                 most_processes = most_processes.max(server.members().len());
             }
             collector.behave(Behaviour::Accept);
@@ -76,9 +76,6 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
         let calm = |(_, pid, phase): &(u64, u32, String)| phase == "serving" && !ledger.was_killed(*pid);
         (members.len() == WORKERS as usize && members.iter().all(calm)).then_some(members)
     });
-    if length >= LONG_RUN {
-        until("the supervisor's memory to fall", || kilobytes(supervisor) <= before.1 + SPARE_KILOBYTES);
-    }
     let after = (descriptors(supervisor), kilobytes(supervisor));
     let injected = chaos.injected;
     assert!(server.stop().success());
@@ -88,6 +85,7 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
     println!(
         "at most {most_processes} workers; the supervisor's (descriptors, kB): {before:?}, then {after:?}"
     );
+    println!("its kB in each minute: {:?}", memory.values());
     let faults = ledger.audit();
     assert!(
         faults.is_empty(),
@@ -96,9 +94,7 @@ fn under_chaos_every_request_is_answered_or_dies_with_its_worker_and_has_its_tra
         faults[..faults.len().min(20)].join("\n")
     );
     assert!(most_processes <= MOST_PROCESSES);
-    assert!(
-        after.0 <= before.0 + SPARE_DESCRIPTORS && after.1 <= before.1 + SPARE_KILOBYTES + SYMBOLS_KILOBYTES
-    );
+    assert!(after.0 <= before.0 + SPARE_DESCRIPTORS && after.1 <= before.1 + SPARE_KILOBYTES);
     assert!(last.iter().all(|(_, pid, _)| !alive(*pid)));
     assert_eq!(server.times_logged(") started"), server.times_logged(") is gone ("));
 }

@@ -33,7 +33,7 @@ use super::{
     detached::Streams,
     exchange::{Exchange, upload::Upload},
     response::{Responding, Sending},
-    routes::{Dispatch, Routes},
+    routes::{ConnectionRoutes, Dispatch, Routes},
     task,
 };
 use crate::{
@@ -92,7 +92,7 @@ impl Shared {
     pub(super) fn new(group: Arc<RequestGroup>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
         let mut http = auto::Builder::new(Streams);
         // hyper's own header timeout sets a timer for each request, and also closes idle connections.
-        http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
+        http.http1().header_read_timeout(None);
         http.http2()
             .enable_connect_protocol()
             .max_header_list_size(LARGEST_HEAD as u32)
@@ -107,7 +107,6 @@ impl Shared {
     }
 
     /// While the result is held, a drain that is cut also answers the requests in the backlog of `listener`.
-    #[allow(dead_code)]
     pub(super) fn answer_backlog_of(&self, listener: &Listener) -> impl Sized + use<> {
         self.connections.add_listener(match listener {
             Listener::Tcp(listener) => listener.as_fd(),
@@ -219,7 +218,7 @@ async fn drive<F: Future>(
 struct Requests {
     /// A clone of the router for each connection, because calling it takes `&mut`.
     router: RefCell<Router>,
-    routes: Arc<Arc<Routes>>,
+    routes: ConnectionRoutes,
     conn: Arc<ConnState>,
     #[cfg(feature = "grpc")]
     local_address: std::cell::OnceCell<Option<SocketAddr>>,
@@ -242,7 +241,7 @@ impl Requests {
     }
 }
 
-/// hyper's limit for HTTP/1 lets through what arrives in the same read as the limit is passed.
+/// hyper's own limit for HTTP/1 is the size of its buffers, which large bodies need to be larger than this.
 fn is_too_large(request: &Request<Incoming>) -> bool {
     let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
     fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len()) > LARGEST_HEAD

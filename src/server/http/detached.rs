@@ -83,6 +83,7 @@ impl PinnedDrop for DetachedHandler {
     }
 }
 
+#[allow(clippy::large_enum_variant, reason = "there is one for each thread")]
 enum Offer {
     None,
     /// An HTTP/2 stream's task is in its first poll, and would run the stream's handler.

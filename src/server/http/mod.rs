@@ -81,6 +81,7 @@ pub(crate) async fn serve(endpoints: Vec<Endpoint>, worker: Worker, rules: Rules
 }
 
 async fn accept(listener: Listener, shared: Arc<Shared>, group: Arc<RequestGroup>) {
+    let _backlog = shared.answer_backlog_of(&listener);
     let mut draining = pin!(group.lifecycle().reached(Phase::Draining));
     loop {
         tokio::select! {

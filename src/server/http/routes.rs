@@ -39,11 +39,13 @@ pub(super) struct Routes {
     used: ThreadLocal<RefCell<Vec<Option<Route>>>>,
 }
 
+/// The outer count is the connection's, so that requests do not write to one that every thread shares.
+pub(super) type ConnectionRoutes = Arc<Arc<Routes>>;
+
 /// What a route needs to start a request, which brings it through the router as an extension.
 #[derive(Clone)]
 pub(super) struct Dispatch {
-    /// The outer count is the connection's, so that requests do not write to one that every thread shares.
-    pub(super) routes: Arc<Arc<Routes>>,
+    pub(super) routes: ConnectionRoutes,
     pub(super) responder: Arc<dyn Responder>,
 }
 
