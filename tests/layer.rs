@@ -10,7 +10,7 @@ use http_body_util::{
     BodyExt, Full, StreamBody,
     combinators::{BoxBody, UnsyncBoxBody},
 };
-use lastwords::{BoxError, Phase, Reason, Settings, TimeoutLayer, Worker};
+use lastwords::{BoxError, Deadline, Phase, Reason, Settings, TimeoutLayer, Worker};
 use tower::{Layer, ServiceExt};
 
 fn simulated(settings: Settings) -> Worker {
@@ -99,4 +99,30 @@ async fn request_ends_at_the_head_if_its_body_is_whole_or_cannot_be_wrapped() {
     let _unwrapped = respond(&worker, BoxBody::new(stalling::<Infallible>())).await;
     assert_eq!((worker.in_flight(), whole.size_hint().exact()), (0, Some(3)));
     assert_eq!(whole.collect().await.unwrap().to_bytes(), "all");
+}
+
+#[tokio::test]
+async fn spawned_work_that_outlives_its_request_has_no_deadline() {
+    let (answered, told) = tokio::sync::oneshot::channel::<()>();
+    let mut told = Some(told);
+    let service = tower::service_fn(move |_: Request<String>| {
+        let (told, deadline) = (told.take().unwrap(), Deadline::current().unwrap());
+        let task = lastwords::spawn(async move {
+            let during = deadline.remaining();
+            told.await.unwrap();
+            (during, deadline.remaining())
+        });
+        async move {
+            tokio::task::yield_now().await;
+            Ok::<_, Infallible>(Response::new(Some((task, deadline))))
+        }
+    });
+    let layer = TimeoutLayer::new(Duration::from_secs(60)).keep_body();
+    let (task, deadline) =
+        layer.layer(service).oneshot(Request::default()).await.unwrap().into_body().unwrap();
+    answered.send(()).unwrap();
+
+    let (during, after) = task.await.unwrap();
+    assert!(during.is_some_and(|left| !left.is_zero()));
+    assert_eq!((after, deadline.remaining()), (None, Some(Duration::ZERO)));
 }

@@ -13,6 +13,7 @@ const SPANS_NAMED: usize = 12;
 const STACK_LINES: usize = 15;
 /// How many places a log record shows, and how many the span does.
 const WAITS_LOGGED: usize = 4;
+#[cfg(feature = "otel")]
 const WAITS_EXPORTED: usize = 12;
 /// A stack is never cut to fewer frames.
 const FEWEST_FRAMES: usize = 2;
@@ -61,6 +62,7 @@ impl Note {
     }
 
     /// Where the time went and where it was last, with every frame.
+    #[cfg(feature = "otel")]
     pub(crate) fn stack_text(&self) -> String {
         self.stack_lines(WAITS_EXPORTED, usize::MAX).join("\n")
     }

@@ -14,7 +14,7 @@ use crate::{
         stack::{Position, Sighted},
     },
     sys::snapshot::ThreadId,
-    util::clock::Nanos,
+    util::clock::{Nanos, SECOND},
 };
 
 /// A census is used again for this many times as long as it took, which bounds its share of a processor.
@@ -70,7 +70,7 @@ impl Seen {
 }
 
 impl Census {
-    /// Of the entries that have a stack, or of `all`.
+    /// Of the entries that have a stack and the old bodies, or of `all`.
     pub(crate) fn take(group: &RequestGroup, all: bool) -> Self {
         let (began, mut threads) = (Instant::now(), Vec::new());
         let seen = table::survey(|slot, entry| {
@@ -82,7 +82,10 @@ impl Census {
             }
             // One that has had its answer may still block a thread, with all that it holds.
             let present = entry.is_of(group) && (entry.state().is_open() || runner.is_some());
-            (present && (all || latest.is_some())).then(|| (RequestHandle::of(slot), Seen::of(entry)))
+            // A body is not polled while its client does not read, so it has no stack, and may hold a connection.
+            let unread = entry.state().kind() == Kind::Body && entry.state().elapsed(group.now()) >= SECOND;
+            (present && (all || unread || latest.is_some()))
+                .then(|| (RequestHandle::of(slot), Seen::of(entry)))
         });
         let mut groups: HashMap<_, Vec<Member>> = HashMap::new();
         for (handle, Seen { kind, position, started, request, root }) in seen {

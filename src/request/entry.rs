@@ -257,6 +257,7 @@ impl Entry {
     }
 
     /// Whether it is a request whose response has not ended.
+    #[cfg(feature = "otel")]
     pub(crate) fn is_open_request(&self) -> bool {
         self.state.is_open() && matches!(self.state.kind(), Kind::Request | Kind::Body)
     }

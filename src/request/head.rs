@@ -106,6 +106,7 @@ impl<'a> Head<'a> {
     }
 
     #[inline]
+    #[cfg(feature = "otel")]
     pub(crate) fn is_job(&self) -> bool {
         self.known.job
     }

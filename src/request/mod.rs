@@ -15,7 +15,6 @@ mod handle;
 pub(crate) mod head;
 mod in_flight;
 pub(crate) mod live;
-#[cfg(feature = "serve")]
 mod pacing;
 pub(crate) mod panic;
 pub(crate) mod refusal;

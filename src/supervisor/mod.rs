@@ -92,7 +92,9 @@ pub(crate) fn run(setup: Setup) -> Result<ExitCode, Error> {
     let hooks_by = (Instant::now() + settings.hook_timeout).min(before_end(LAST_FLUSH + CLOSING));
     hooks.run(ending.reason, || if ending.hurried { Instant::now() } else { hooks_by });
     let delivery = sink::flush(sink, (Instant::now() + flush_time).min(before_end(CLOSING)), false);
-    recovery.remove_files();
+    if ending.boot_error.is_none() {
+        recovery.remove_files();
+    }
     termination::report(&settings, ending.reason, None);
     log::info(format!(
         "supervisor (pid {}) exits: {}; left by workers: {delivery}",

@@ -32,16 +32,18 @@ impl Deadline {
         RequestHandle::current().map(Self)
     }
 
-    /// The time left; zero once the request is over. `None` if it is exempt, or its response body streams.
+    /// The time left; zero once the request is over. `None` if it is exempt, if its response body streams, and
+    /// in [spawned](crate::spawn) work that has outlived it.
     #[must_use]
     pub fn remaining(&self) -> Option<Duration> {
         let left = self.0.with(|entry| match entry.state().deadline() {
-            _ if !entry.state().is_open() => 0,
-            _ if entry.state().kind() == Kind::Body => NEVER,
-            NEVER => NEVER,
-            deadline => deadline.saturating_sub(entry.group().now()),
+            _ if !entry.state().is_open() => None,
+            _ if entry.state().kind() == Kind::Body => Some(NEVER),
+            NEVER => Some(NEVER),
+            deadline => Some(deadline.saturating_sub(entry.group().now())),
         });
-        clock::duration(left.unwrap_or(0))
+        let in_task = || RequestHandle::innermost()?.with(|entry| entry.state().kind().is_task());
+        clock::duration(left.flatten().unwrap_or_else(|| if in_task() == Some(true) { NEVER } else { 0 }))
     }
 
     /// The timeout to give a call to something else: what is left and 50 ms, so that the request's own note

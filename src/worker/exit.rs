@@ -172,7 +172,7 @@ fn flush(worker: &Shared, reason: Reason, deadline: Instant) -> String {
     let flush = || sink::flush(group.sink().cloned(), deadline, worker.mailbox.supervisor_recovers());
     #[cfg(unix)]
     if let Some(Some(recorder)) = worker.recorder.get() {
-        return recorder.close(deadline, flush);
+        return recorder.close(deadline, group.lifecycle().state().exit_status() == 0, flush);
     }
     flush()
 }

@@ -58,12 +58,15 @@ impl OwnRecorder {
         Some(Self { entry: entry.inspect_err(|error| recovery::warn_of_folder(path, error)).ok(), recovery })
     }
 
-    /// Queues what earlier starts left, runs the last `flush`, and removes the files.
-    pub(super) fn close<T>(&self, deadline: Instant, flush: impl FnOnce() -> T) -> T {
+    /// Queues what earlier starts left, runs the last `flush`, and removes the files. After an exit that is
+    /// not `clean`, those of earlier starts stay until they are delivered.
+    pub(super) fn close<T>(&self, deadline: Instant, clean: bool, flush: impl FnOnce() -> T) -> T {
         let now = Instant::now();
         self.recovery.finish(now + deadline.saturating_duration_since(now) / 2);
         let flushed = flush();
-        self.recovery.remove_files();
+        if clean {
+            self.recovery.remove_files();
+        }
         if let Some(entry) = &self.entry {
             entry.remove();
         }

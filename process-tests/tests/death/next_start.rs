@@ -104,6 +104,24 @@ fn crash_loop_during_an_outage_keeps_few_files_and_among_them_the_one_with_a_not
 }
 
 #[test]
+fn start_that_fails_during_an_outage_leaves_the_files_for_the_next() {
+    let (collector, folder, flags) = (Collector::start(), TempDir::new().unwrap(), Flags::new(&[]));
+    let launch = || recording(flags.fixture(), &folder, &collector).set("flush_timeout", 0.5);
+    let server = launch().start();
+    let (_client, trace) = server.begin("wait", &[]);
+    kill(server);
+
+    collector.behave(Behaviour::Status(503));
+    flags.raise("fail-boot");
+    assert!(!launch().spawn().exit().success());
+
+    collector.behave(Behaviour::Accept);
+    flags.lower("fail-boot");
+    let _server = launch().start();
+    assert_eq!(collector.server_span(&trace).get("error.type"), "worker_died");
+}
+
+#[test]
 fn recorder_of_a_live_instance_is_left_alone() {
     let (collector, folder) = (Collector::start(), TempDir::new().unwrap());
     let live = recording(fixture(), &folder, &collector).start();

@@ -121,7 +121,9 @@ impl Heartbeat {
                 .lifecycle()
                 .handle(Event::Runtime { unresponsive: found.unresponsive, wedged: found.wedged });
         }
-        if found.stuck && !before.stuck {
+        // Threads that abandoned requests hold have had their notes.
+        let is_news = found.wedged || group.lifecycle().state().stuck_since().is_none();
+        if found.stuck && !before.stuck && is_news {
             report_stuck(group.clone(), Duration::from_nanos(stalled_for));
         }
         if found.too_many_blocked

@@ -69,7 +69,10 @@ pub(super) fn visit(slot: &'static Slot, round: &Round) -> Nanos {
             if let Some(responder) = responder {
                 responder.abandon();
             }
-            if let Some(request) = stuck {
+            // The first is always logged.
+            let is_logged =
+                || group.lifecycle().state().stuck_since().is_none() || group.caps().allows_record(true);
+            if let Some(request) = stuck.filter(|_| is_logged()) {
                 let trace = request.trace_id().map(|id| format!(" trace_id={id}")).unwrap_or_default();
                 log::error(format!(
                     "stuck: {} still blocks its thread after stuck_timeout{trace}",

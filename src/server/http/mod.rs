@@ -74,7 +74,7 @@ pub(crate) async fn serve(endpoints: Vec<Endpoint>, worker: Worker, rules: Rules
         loops.push(accept(listener, shared, group.clone()));
     }
     lifecycle.handle(Event::Booted);
-    for accepting in loops.into_iter().map(task::spawn).collect::<Vec<_>>() {
+    for accepting in loops.into_iter().map(task::spawn_vital).collect::<Vec<_>>() {
         let _ = accepting.await;
     }
     lifecycle.handle(Event::Drained);

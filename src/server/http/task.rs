@@ -1,12 +1,17 @@
 //! The server's own tasks.
 
 use std::{
-    pin::Pin,
-    task::{Context, Poll},
+    future::poll_fn,
+    pin::{Pin, pin},
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
 };
 
 use pin_project::pin_project;
-use tokio::task::{JoinHandle, coop};
+use tokio::{
+    runtime::Handle,
+    task::{JoinHandle, coop},
+};
 
 /// Spawns a task that is not lost when a handler blocks the thread on which it last ran.
 ///
@@ -15,6 +20,32 @@ use tokio::task::{JoinHandle, coop};
 /// puts it at the back of a queue that other threads can take from.
 pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
     tokio::spawn(Requeued(work))
+}
+
+/// Like [`spawn`], for a task on which all requests depend.
+///
+/// A thread keeps the task that it woke last where no other can take it (tokio#4941), and may run a handler that
+/// blocks first. So each wake-up is followed by an empty task, which pushes this one out of there.
+pub(super) fn spawn_vital(work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+    spawn(async move {
+        let (mut work, mut waker) = (pin!(work), None);
+        poll_fn(|cx| {
+            let waker = waker.get_or_insert_with(|| Waker::from(Arc::new(PushedOut(cx.waker().clone()))));
+            work.as_mut().poll(&mut Context::from_waker(waker))
+        })
+        .await;
+    })
+}
+
+struct PushedOut(Waker);
+
+impl Wake for PushedOut {
+    fn wake(self: Arc<Self>) {
+        self.0.wake_by_ref();
+        if let Ok(runtime) = Handle::try_current() {
+            runtime.spawn(async {});
+        }
+    }
 }
 
 #[pin_project]

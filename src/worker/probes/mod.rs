@@ -24,7 +24,12 @@ use serde::Serialize;
 pub(crate) use self::listener::serve;
 pub(super) use self::source::Probes;
 use self::{access::Access, stacks::Stacks};
-use crate::{config::Settings, note::history::Overview};
+use crate::{
+    config::Settings,
+    note::history::Overview,
+    request::{RequestHandle, state::Event},
+    util::clock::NEVER,
+};
 
 /// What the probes speak for: a supervisor, or a worker.
 pub(crate) trait Source: Send + Sync + 'static {
@@ -103,6 +108,10 @@ async fn readyz(State(source): State<Arc<impl Source>>) -> impl IntoResponse {
 }
 
 async fn guard(State(access): State<Arc<Access>>, request: Request, next: Next) -> Response {
+    // Looking must not time out, and so count toward `term_on_timeout`.
+    if let Some(own) = RequestHandle::current() {
+        own.with(|entry| entry.handle(Event::Grant(NEVER)));
+    }
     let response = match access.check(&request) {
         Ok(()) => next.run(request).await,
         Err(why) => (StatusCode::FORBIDDEN, why).into_response(),
