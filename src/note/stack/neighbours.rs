@@ -40,6 +40,7 @@ impl Sighted {
 
     /// The application's threads other than `known`, which run entries. With `all` false, only those that
     /// are asleep.
+    #[cfg(feature = "serve")]
     pub(crate) fn threads(known: &[ThreadId], all: bool) -> Vec<Self> {
         Self::threads_by_id(known, all).into_iter().map(|(_, thread)| thread).collect()
     }
