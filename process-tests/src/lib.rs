@@ -15,7 +15,7 @@ use std::{
 pub use client::{CALLER_SPAN, Client, Reply, new_trace_id};
 pub use collector::{Behaviour, Collector, Received, Span, plain, source_line};
 pub use postgres::Postgres;
-pub use process::{Launch, Server, alive, example, is_running, signal};
+pub use process::{Launch, Server, alive, example, full_log, is_running, signal};
 pub use rustix::process::Signal;
 
 /// How long anything may take before a test fails. Nothing is meant to come close.

@@ -1,8 +1,11 @@
 use std::{
     env, fs,
-    io::{BufRead, BufReader},
+    io::{BufRead, BufReader, Write},
     net::SocketAddr,
-    os::unix::process::CommandExt,
+    os::{
+        fd::OwnedFd,
+        unix::{net::UnixStream, process::CommandExt},
+    },
     path::{Path, PathBuf},
     process::{Child, Command, ExitStatus, Stdio},
     sync::Arc,
@@ -41,6 +44,15 @@ pub fn is_running(process: u32) -> bool {
 pub fn alive(process: u32) -> bool {
     let stat = fs::read_to_string(format!("/proc/{process}/stat")).unwrap_or_default();
     stat.rsplit_once(") ").is_some_and(|(_, rest)| !rest.starts_with('Z'))
+}
+
+/// A stderr to which no write ever ends, for as long as the other end is kept.
+pub fn full_log() -> (UnixStream, OwnedFd) {
+    let (unread, full) = UnixStream::pair().unwrap();
+    full.set_nonblocking(true).unwrap();
+    while (&full).write(b"x").is_ok() {}
+    full.set_nonblocking(false).unwrap();
+    (unread, full.into())
 }
 
 /// A server process that has not been started yet.

@@ -2,8 +2,7 @@
 
 use std::{
     io::{Read, Write},
-    os::{fd::OwnedFd, unix::net::UnixStream},
-    process::Stdio,
+    os::unix::net::UnixStream,
 };
 
 use process_tests::*;
@@ -37,16 +36,13 @@ fn thread_limit_reached_after_boot_costs_no_deadline_note_or_flush() {
 
 #[test]
 fn panic_whose_hook_waits_for_a_full_log_is_still_a_panic() {
-    let (_unread, full) = UnixStream::pair().unwrap();
-    full.set_nonblocking(true).unwrap();
-    while (&full).write(b"x").is_ok() {}
-    full.set_nonblocking(false).unwrap();
+    let (_unread, full) = full_log();
 
     // The log cannot tell the port, so the server listens on a path.
     let (collector, folder) = (Collector::start(), tempfile::tempdir().unwrap());
     let path = folder.path().join("socket");
     let mut launch = fixture("").exporting(&collector).set("listen", format!("unix:{}", path.display()));
-    launch.0.stderr(Stdio::from(OwnedFd::from(full)));
+    launch.0.stderr(full);
     let _server = launch.set("service_timeout", 1).spawn();
     let mut client = eventually("the server to listen", || UnixStream::connect(&path).ok());
     client.set_read_timeout(Some(PATIENCE)).unwrap();

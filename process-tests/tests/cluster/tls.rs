@@ -56,6 +56,7 @@ impl Site {
         let (mut stream, mut reply) = (self.connect("http/1.1").await, Vec::new());
         let head = format!("GET {path} HTTP/1.1\r\nhost: test\r\nconnection: close\r\n\r\n");
         stream.write_all(head.as_bytes()).await.unwrap();
+        stream.flush().await.unwrap();
         let ended = tokio::time::timeout(PATIENCE, stream.read_to_end(&mut reply)).await;
         // Anything but TLS on the wire is `InvalidData`.
         assert!(!ended.unwrap().is_err_and(|error| error.kind() == std::io::ErrorKind::InvalidData));

@@ -1,6 +1,6 @@
 //! Stuck workers, exit hooks, and exits that something tries to hold up.
 
-use std::{io::Write, os::unix::net::UnixStream, process::Stdio};
+use std::{io::Write, os::unix::net::UnixStream};
 
 use crate::{open_spans::assert_interrupted_once, *};
 
@@ -114,16 +114,13 @@ fn layer_alone_counts_across_routes_and_not_the_applications_own_503() {
 #[test]
 fn log_that_nobody_reads_holds_up_neither_answer_nor_note_nor_exit() {
     for (options, workers) in [("", 0), ("no_subscriber", 0), ("", 1)] {
-        let (_unread, full) = UnixStream::pair().unwrap();
-        full.set_nonblocking(true).unwrap();
-        while (&full).write(b"x").is_ok() {}
-        full.set_nonblocking(false).unwrap();
+        let (_unread, full) = process_tests::full_log();
 
         // The log cannot tell the port, so the server listens on a path.
         let (collector, folder) = (Collector::start(), tempfile::tempdir().unwrap());
         let path = folder.path().join("socket");
         let mut launch = fixture(options, &collector).set("listen", format!("unix:{}", path.display()));
-        launch.0.stderr(Stdio::from(std::os::fd::OwnedFd::from(full)));
+        launch.0.stderr(full);
         let mut server = launch.set("workers", workers).set("term_on_timeout", 1).spawn();
         let mut client = eventually("the server to listen", || UnixStream::connect(&path).ok());
         client.set_read_timeout(Some(PATIENCE)).unwrap();

@@ -10,7 +10,6 @@ const SEEN: Observed = Observed {
     still_for: 0,
     any_held: false,
     all_held: false,
-    unresponsive: false,
     awake_since: 0,
     stuck_timeout: Some(5 * SECOND),
 };
@@ -63,7 +62,7 @@ fn blocked_handler_is_answered_for_and_then_abandoned() {
     assert_eq!(
         [(); 4].map(|()| run(&mut state, |now| Event::Timer(Observed {
             polling_for: Some(now),
-            unresponsive: true,
+            all_held: true,
             ..SEEN
         }))),
         [

@@ -11,7 +11,7 @@ use crate::{
 pub(crate) const TICK: Nanos = 5 * MILLISECOND;
 /// How often a request that is overdue is looked at while a thread has it.
 const AGAIN: Nanos = 2 * MILLISECOND;
-/// How long an answer that needs a free thread may wait for one, if the runtime has stopped and if it has not.
+/// How long an answer that needs a free thread may wait for one, if handlers hold them all and if they do not.
 const UNANSWERED: Nanos = SECOND / 2;
 const UNANSWERED_WHILE_BUSY: Nanos = 5 * SECOND;
 /// How long a busy machine or a CPU quota may keep a thread from running. Such a thread looks blocked.
@@ -36,8 +36,6 @@ pub(crate) struct Observed {
     pub(crate) any_held: bool,
     /// Polls hold all of them.
     pub(crate) all_held: bool,
-    /// The runtime runs no tasks.
-    pub(crate) unresponsive: bool,
     /// When the latest pause of the process ended. Nothing is stuck for time that it could not use.
     pub(crate) awake_since: Nanos,
     pub(crate) stuck_timeout: Option<Nanos>,
@@ -88,7 +86,7 @@ impl State {
                     if self.kind == Kind::Body { 0 } else { self.budget.full_deadline(self.since) };
                 let from = owed_until.max(self.since).max(observed.awake_since);
                 self.due = from.saturating_add(observed.stuck_timeout.unwrap_or(NEVER));
-                if now < self.due && !observed.unresponsive && now < self.since + UNANSWERED_WHILE_BUSY {
+                if now < self.due && !observed.all_held && now < self.since + UNANSWERED_WHILE_BUSY {
                     self.due = self.due.min(now + UNANSWERED / 4);
                     return Action::None;
                 }

@@ -97,7 +97,6 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Step {
         still_for: if group.follows_tokio_clock() { 0 } else { round.sightings.still_for(now) },
         any_held: round.sightings.holds_any_thread(),
         all_held: round.sightings.holds_any_thread() && round.sightings.holds_threads(threads()),
-        unresponsive: entry.state().verdict().is_some() && group.lifecycle().state().is_unresponsive(),
         awake_since: round.awake_since,
         stuck_timeout: group.settings().stuck_timeout.map(clock::nanos),
     };

@@ -92,7 +92,7 @@ impl Shared {
     pub(super) fn new(group: Arc<RequestGroup>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
         let mut http = auto::Builder::new(Streams);
         // hyper's own header timeout sets a timer for each request, and also closes idle connections.
-        http.http1().header_read_timeout(None);
+        http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
         http.http2()
             .enable_connect_protocol()
             .max_header_list_size(LARGEST_HEAD as u32)
@@ -241,7 +241,7 @@ impl Requests {
     }
 }
 
-/// hyper's own limit for HTTP/1 is the size of its buffers, which large bodies need to be larger than this.
+/// hyper's limit for HTTP/1 lets through what arrives in the same read as the limit is passed.
 fn is_too_large(request: &Request<Incoming>) -> bool {
     let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
     fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len()) > LARGEST_HEAD
