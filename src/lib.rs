@@ -57,7 +57,7 @@ pub use self::{
     },
 };
 
-/// Compiles every snippet of the manual.
+/// Compiles the snippets of the manual. Those of `notes.md` and `sqlx.md` quote the shop, whose tests check them.
 #[cfg(doctest)]
 mod manual {
     macro_rules! pages {
@@ -71,7 +71,6 @@ mod manual {
         connector: "../docs/connector.md",
         jobs: "../docs/jobs.md",
         migrating: "../docs/migrating.md",
-        notes: "../docs/notes.md",
         notice: "../docs/notice.md",
         recipes: "../docs/recipes.md",
         running: "../docs/running.md",

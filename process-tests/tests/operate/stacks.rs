@@ -57,7 +57,15 @@ fn counts_ten_thousand_requests_and_changes_no_outcome() {
     let count = 10_000.min(most_descriptors() as usize - 500);
     let server = service().start();
     let clients = send(&server, "/balance/1", count);
-    in_flight(server.probes(), "POOL", count);
+    // A look takes only the stacks that it has time for, which on a busy machine are few, and the next goes on.
+    let mut counted = 0;
+    while counted < count {
+        counted = eventually("more stacks", || {
+            let group = group_at(&json(server.probes(), "/stacks"), "POOL")?;
+            Some(group["count"].as_u64()? as usize).filter(|now| *now > counted)
+        });
+    }
+    assert_eq!(counted, count);
 
     server.get("/open");
     for mut client in clients {
