@@ -5,15 +5,18 @@ use std::{
     task::{RawWaker, RawWakerVTable, Waker},
 };
 
+/// Makes a clone, given the waker that the probe stands for.
+type OnClone<'a> = &'a (dyn Fn(&Waker) -> Waker + Sync);
+
 struct Probe<'a> {
     real: &'a Waker,
-    on_clone: &'a (dyn Fn() + Sync),
+    on_clone: OnClone<'a>,
 }
 
-/// Runs `poll` with a waker that acts as `real` and calls `on_clone` inside every `clone`.
-pub(crate) fn with_waker<T>(real: &Waker, on_clone: &(dyn Fn() + Sync), poll: impl FnOnce(&Waker) -> T) -> T {
+/// Runs `poll` with a waker that acts as `real` and whose clones `on_clone` makes.
+pub(crate) fn with_waker<T>(real: &Waker, on_clone: OnClone<'_>, poll: impl FnOnce(&Waker) -> T) -> T {
     let probe = Probe { real: self::real(real), on_clone };
-    // SAFETY: the waker is only lent out, and its clones are clones of `real`, so nothing refers to
+    // SAFETY: the waker is only lent out, and its clones are other wakers, so nothing refers to
     // `probe` after this call. Both of its fields are `Sync`, as a waker's data must be.
     let waker = unsafe { Waker::new((&raw const probe).cast(), &VTABLE) };
     poll(&waker)
@@ -36,9 +39,8 @@ static VTABLE: RawWakerVTable = RawWakerVTable::new(clone, wake, wake, |_| {});
 unsafe fn clone(data: *const ()) -> RawWaker {
     // SAFETY: `VTABLE` is only ever paired with a live `Probe`.
     let probe = unsafe { &*data.cast::<Probe<'_>>() };
-    (probe.on_clone)();
-    let real = ManuallyDrop::new(probe.real.clone());
-    RawWaker::new(real.data(), real.vtable())
+    let clone = ManuallyDrop::new((probe.on_clone)(probe.real));
+    RawWaker::new(clone.data(), clone.vtable())
 }
 
 unsafe fn wake(data: *const ()) {
@@ -70,7 +72,10 @@ mod tests {
     #[test]
     fn clone_is_reported_and_outlives_the_probe() {
         let (wakes, clones) = (Arc::<Wakes>::default(), AtomicUsize::new(0));
-        let on_clone = || _ = clones.fetch_add(1, Ordering::Relaxed);
+        let on_clone = |real: &Waker| {
+            clones.fetch_add(1, Ordering::Relaxed);
+            real.clone()
+        };
         let kept = with_waker(&wakes.clone().into(), &on_clone, |probe| {
             probe.wake_by_ref();
             probe.clone()

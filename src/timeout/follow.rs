@@ -4,7 +4,7 @@ use std::{
     fmt,
     panic::{Location, resume_unwind},
     pin::Pin,
-    task::{Context, Poll},
+    task::{Context, Poll, Waker},
 };
 
 use pin_project::pin_project;
@@ -74,12 +74,18 @@ pub struct Follow<F> {
     inner: Instrumented<F>,
     /// `None` where no worker exists, after its end, and once the drain has given up on it.
     in_flight: Option<InFlight>,
+    /// Shows a parent whose stack is being taken that it still waits for this child.
+    probe: Option<Waker>,
 }
 
 impl<F: Future> Follow<F> {
     #[track_caller]
     fn new(future: F, how: Started) -> Self {
-        Self { inner: future.in_current_span(), in_flight: tasks::start(how, Location::caller()) }
+        Self {
+            inner: future.in_current_span(),
+            in_flight: tasks::start(how, Location::caller()),
+            probe: None,
+        }
     }
 }
 
@@ -90,7 +96,7 @@ impl<F: Future> Future for Follow<F> {
         let mut this = self.project();
         let Some(in_flight) = this.in_flight else { return this.inner.poll(cx) };
         let Poll::Ready(polled) = in_flight.poll(cx, |cx| this.inner.as_mut().poll(cx)) else {
-            stack::awaits_followed_child(cx.waker());
+            *this.probe = stack::awaits_followed_child(cx.waker());
             return Poll::Pending;
         };
         *this.in_flight = None;

@@ -2,7 +2,8 @@
 
 use std::{
     hint::black_box,
-    task::{Context, Poll, Waker},
+    sync::Arc,
+    task::{Context, Poll, Wake, Waker},
     time::{Duration, Instant},
 };
 
@@ -41,12 +42,11 @@ pub(crate) fn in_panic_hook() -> Vec<usize> {
     black_box(unwind::here())
 }
 
-/// Tells a parent that is being probed that it waits here for a child, which gives its own stack.
+/// Tells a parent that is being probed that it waits here for a child, which gives its own stack. The result
+/// must be kept until the parent's poll has ended.
 #[inline(never)]
-pub(crate) fn awaits_followed_child(waker: &Waker) {
-    if probe::is_probe(waker) {
-        drop(black_box(waker.clone()));
-    }
+pub(crate) fn awaits_followed_child(waker: &Waker) -> Option<Waker> {
+    probe::is_probe(waker).then(|| black_box(waker.clone()))
 }
 
 /// Where a future or a thread is.
@@ -107,8 +107,8 @@ impl Capture {
         loop {
             let (polled, mut stacks) = probing_poll(waker, poll);
             polls += 1;
-            // A wait that ends within the poll leaves a stack too, though it is not waited on beside the
-            // next one. A poll in which nothing ends shows only what is.
+            // A wait that ends within the poll may leave its waker behind, though it is not waited on beside
+            // the next one. A poll in which nothing ends shows only what is.
             let settled = stacks.len() == before.len() && stacks.iter().all(|stack| before.contains(stack));
             if polled.is_ready() || stacks.len() <= 1 || settled {
                 return (polled, Self::Taken(stacks));
@@ -173,28 +173,43 @@ impl Capture {
     }
 }
 
-/// One poll, and the different stacks at which it cloned its waker.
+/// A clone of a probe. The wait that it was made for has ended when it is gone.
+struct Registered(Waker);
+
+impl Wake for Registered {
+    fn wake(self: Arc<Self>) {
+        self.0.wake_by_ref();
+    }
+}
+
+/// One poll, and the different stacks at which it registered its waker and still waits. If every wait has
+/// ended already, the last of them.
 fn probing_poll<T>(
     waker: &Waker,
     poll: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
 ) -> (Poll<T>, Vec<Vec<usize>>) {
-    let stacks = Mutex::new(Vec::new());
-    let on_clone = || {
-        let mut stacks = stacks.lock();
-        if stacks.len() < UNWOUND {
-            stacks.push(unwind::here());
+    let waits = Mutex::new(Vec::new());
+    let on_clone = |real: &Waker| {
+        let mut waits = waits.lock();
+        if waits.len() == UNWOUND {
+            return real.clone();
         }
+        let clone = Arc::new(Registered(real.clone()));
+        waits.push((unwind::here(), Arc::downgrade(&clone)));
+        Waker::from(clone)
     };
     let polled = probe::with_waker(waker, &on_clone, |waker| {
         request_boundary(|| poll(&mut Context::from_waker(waker)))
     });
-    let mut different = Vec::new();
-    for stack in stacks.lock().drain(..) {
-        if different.len() < BRANCHES && !different.contains(&stack) {
+    let (mut different, mut ended) = (Vec::new(), None);
+    for (stack, clone) in waits.lock().drain(..) {
+        if clone.strong_count() == 0 {
+            ended = Some(stack);
+        } else if different.len() < BRANCHES && !different.contains(&stack) {
             different.push(stack);
         }
     }
-    (polled, different)
+    (polled, if different.is_empty() { Vec::from_iter(ended) } else { different })
 }
 
 /// Why a position has given nothing to show.
