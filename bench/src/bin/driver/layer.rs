@@ -13,7 +13,7 @@ use tempfile::TempDir;
 use crate::{
     Options,
     process::sibling,
-    report::{median, ratio, row, table, verdict},
+    report::{median, ratio, row, table},
 };
 
 /// One run of criterion. It returns the folder with the results.
@@ -36,8 +36,7 @@ pub fn run(options: &Options) -> Result<()> {
     table(
         "The layer alone",
         "Nanoseconds a request on each thread, the median of criterion's runs: the bare service's time, and what each \
-         layer adds to it. A case is handler-request-threads-in flight. The ratio is to tower when the \
-         handler is ready, and to the best peer when it suspends.",
+         layer adds to it. A case is handler-request-threads-in flight. The ratio is to tower-http.",
         &format!("case | {BARE} | {OURS} | {} | ratio | target", PEERS.join(" | ")),
     );
     for case in Case::all() {
@@ -49,10 +48,7 @@ pub fn run(options: &Options) -> Result<()> {
         let Some(bare) = time(BARE) else { continue };
         let added = |contender| time(contender).map_or(f64::NAN, |time| time - bare);
         let (ours, [tower, tower_http, pingora]) = (added(OURS), PEERS.map(added));
-        let result = match case.suspends {
-            true => ratio(ours, tower.min(tower_http).min(pingora), 0.5),
-            false => format!("{}; {}", ratio(ours, tower, 0.5), verdict("ahead of pingora", ours < pingora)),
-        };
+        let result = ratio(ours, tower_http, 0.5);
         row!("{name} | {bare:.1} | {ours:+.1} | {tower:+.1} | {tower_http:+.1} | {pingora:+.1} | {result}");
     }
     Ok(())

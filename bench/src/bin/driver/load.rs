@@ -1,17 +1,21 @@
 //! wrk and h2load.
 
 use std::{
+    fs,
     net::SocketAddr,
+    path::PathBuf,
     process::{Command, Stdio},
+    sync::LazyLock,
     thread,
     time::Duration,
 };
 
 use anyhow::{Context, Result, ensure};
+use lastwords_bench::stack;
 use nix::sys::signal::Signal;
 
 use crate::{
-    process::{Process, command, until},
+    process::{Process, command, sibling, until},
     procfs,
 };
 
@@ -21,7 +25,19 @@ pub enum Load {
     Wrk,
     /// HTTP/2 on 8 connections of 8 streams.
     H2load,
+    /// HTTP/1.1 on 4 connections, for requests that take long.
+    Few,
+    /// HTTP/1.1 over TLS on 64 connections.
+    Tls,
+    /// HTTP/1.1 on 8 connections, each request with a body of 1 MiB.
+    Upload,
 }
+
+static UPLOAD: LazyLock<PathBuf> = LazyLock::new(|| {
+    let path = sibling("upload.bin");
+    fs::write(&path, vec![0; stack::LARGE_BODY]).expect("the build's folder can be written to");
+    path
+});
 
 /// What a load generator counted.
 #[derive(Clone, Copy, Debug, Default)]
@@ -33,18 +49,22 @@ pub struct Tally {
 impl Load {
     pub fn program(self) -> &'static str {
         match self {
-            Self::Wrk => "wrk",
-            Self::H2load => "h2load",
+            Self::Wrk | Self::Few | Self::Tls => "wrk",
+            Self::H2load | Self::Upload => "h2load",
         }
     }
 
     pub fn command(self, address: SocketAddr, path: &str, seconds: u32) -> Command {
         let mut command = command(self.program());
+        let wrk = ["-t1", "--timeout", "30s", "-H", "User-Agent: wrk", "-d"];
         match self {
-            Self::Wrk => command.args(["-t1", "-c64", "--timeout", "30s", "-H", "User-Agent: wrk", "-d"]),
+            Self::Wrk | Self::Tls => command.arg("-c64").args(wrk),
+            Self::Few => command.arg("-c4").args(wrk),
             Self::H2load => command.args(["-t1", "-c8", "-m8", "-D"]),
+            Self::Upload => command.arg("-d").arg(&*UPLOAD).args(["--h1", "-t1", "-c8", "-D"]),
         };
-        command.arg(seconds.to_string()).arg(format!("http://{address}{path}"));
+        let scheme = if self == Self::Tls { "https" } else { "http" };
+        command.arg(seconds.to_string()).arg(format!("{scheme}://{address}{path}"));
         command
     }
 
@@ -58,12 +78,12 @@ impl Load {
     pub fn tally(self, printed: &str) -> Result<Tally> {
         let numbers = |label| numbers(printed, label);
         let tally = match self {
-            Self::Wrk => numbers(" requests in ").first().map(|requests| {
+            Self::Wrk | Self::Few | Self::Tls => numbers(" requests in ").first().map(|requests| {
                 let (broken, refused): (u64, u64) =
                     (numbers("Socket errors:").iter().sum(), numbers("Non-2xx").iter().sum());
                 Tally { answered: requests - refused, failed: broken + refused }
             }),
-            Self::H2load => match numbers("requests: ")[..] {
+            Self::H2load | Self::Upload => match numbers("requests: ")[..] {
                 [_total, _started, _done, answered, failed, ..] => Some(Tally { answered, failed }),
                 _ => None,
             },

@@ -2,7 +2,9 @@
 
 mod blocking;
 mod build;
+mod children;
 mod client;
+mod contest;
 mod cpu;
 mod idle;
 mod lateness;
@@ -16,6 +18,7 @@ mod replacement;
 mod report;
 mod rolling;
 mod scale;
+mod traced;
 
 use std::{process::ExitCode, time::Instant};
 
@@ -28,7 +31,8 @@ const USUAL: &[Part] = &[
     ("memory", memory::run),
     ("cpu", cpu::untraced),
     ("streams", cpu::streams),
-    ("traced", cpu::traced),
+    ("traced", traced::run),
+    ("children", children::run),
     ("lateness", lateness::run),
     ("blocking", blocking::run),
     ("idle", idle::run),

@@ -1,5 +1,7 @@
 //! Allocations, and memory for a request in flight.
 
+use std::{thread, time::Duration};
+
 use anyhow::Result;
 use lastwords_bench::{
     contenders::{BARE, OURS, PEERS},
@@ -14,9 +16,34 @@ use crate::{
     report::{ratio, row, table, verdict},
 };
 
+/// Long enough for a worker to let go of its debug information.
+const SYMBOLS_UNUSED: Duration = Duration::from_secs(32);
+
 pub fn run(options: &Options) -> Result<()> {
     heap()?;
-    resident(options.size(10_000, 1_000))
+    resident(options.size(10_000, 1_000))?;
+    symbols()
+}
+
+fn symbols() -> Result<()> {
+    let server = Server::start(server(stack::RUN).env(stack::BUDGET_MS, "500"))?;
+    let anonymous = || Ok::<_, anyhow::Error>(procfs::memory(&[server.worker()?], "Anonymous")? / 1e6);
+    let before = anonymous()?;
+    let _hanging = client::crowd(server.address, "/hang", 1)?;
+    server.process.logged("routes.rs:")?;
+    let after_note = anonymous()? - before;
+    thread::sleep(SYMBOLS_UNUSED);
+    table(
+        "Memory of symbols",
+        "Growth of a worker's anonymous memory, in MB.",
+        &format!("when its first note is logged | {SYMBOLS_UNUSED:?} later | target"),
+    );
+    let later = anonymous()? - before;
+    row!(
+        "{after_note:.1} | {later:.1} | {}",
+        verdict("10, and given back", after_note <= 10.0 && later < 3.0)
+    );
+    Ok(())
 }
 
 fn heap() -> Result<()> {

@@ -139,7 +139,14 @@ pub struct Server {
 
 impl Server {
     pub fn start(command: &mut Command) -> Result<Self> {
-        Self::of(Process::start(command)?)
+        let process = Process::start(command)?;
+        if command.get_envs().any(|(name, _)| name == stack::TLS) {
+            // Our client speaks no TLS, so this server's own word is taken.
+            let address = process.logged_address("listening ")?;
+            process.logged("is ready")?;
+            return Ok(Self { process, address });
+        }
+        Self::of(process)
     }
 
     pub fn of(process: Process) -> Result<Self> {

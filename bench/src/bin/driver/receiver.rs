@@ -12,11 +12,15 @@ use std::{
 use anyhow::Result;
 use axum::{
     Router,
+    body::Body,
     extract::{DefaultBodyLimit, State},
+    response::IntoResponse,
     routing::post,
     serve::ListenerExt,
 };
 use bytes::Bytes;
+use http::{HeaderMap, HeaderName, header};
+use http_body_util::{BodyExt, Full};
 use opentelemetry_proto::tonic::trace::v1::Span;
 use prost::Message;
 use tokio::{
@@ -66,6 +70,21 @@ async fn count(State(received): State<Arc<Mutex<Received>>>, body: Bytes) {
     }
 }
 
+/// A gRPC message follows a flag and a length.
+const GRPC_PREFIX: usize = 5;
+
+async fn count_grpc(received: State<Arc<Mutex<Received>>>, body: Bytes) -> impl IntoResponse {
+    count(received, body.slice(GRPC_PREFIX..)).await;
+    grpc_ok(body).await
+}
+
+/// An empty message.
+async fn grpc_ok(_: Bytes) -> impl IntoResponse {
+    let trailers = HeaderMap::from_iter([(HeaderName::from_static("grpc-status"), 0.into())]);
+    let body = Full::new(Bytes::from_static(&[0; GRPC_PREFIX])).with_trailers(async { Some(Ok(trailers)) });
+    ([(header::CONTENT_TYPE, "application/grpc")], Body::new(body))
+}
+
 impl Receiver {
     pub fn start() -> Result<Self> {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
@@ -73,6 +92,8 @@ impl Receiver {
         let (address, received) = (listener.local_addr()?, Arc::default());
         let app = Router::new()
             .route("/v1/traces", post(count))
+            .route("/opentelemetry.proto.collector.trace.v1.TraceService/Export", post(count_grpc))
+            .route("/opentelemetry.proto.collector.metrics.v1.MetricsService/Export", post(grpc_ok))
             .fallback(async |_: Bytes| ())
             .layer(DefaultBodyLimit::disable())
             .with_state(Arc::clone(&received));

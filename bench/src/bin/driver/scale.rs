@@ -12,7 +12,7 @@ use lastwords_bench::{
     ring::{Handler, Ring},
     stack,
 };
-use nix::unistd::Pid;
+use nix::{sys::signal::Signal, unistd::Pid};
 use serde_json::Value;
 use tokio::{runtime::Builder, time::timeout};
 use tower::Layer;
@@ -63,6 +63,9 @@ pub fn run(options: &Options) -> Result<()> {
         micros_each(&[Pid::this()], server.address, &["/hello".to_owned()], at_once, requests)
     })?;
     compare("requests in flight: ms for `/status`", options.size(1_000, 100), LINEAR, &status)?;
+    compare("requests in flight: ms for the first `/stacks`", options.size(1_000, 100), LINEAR, &stacks)?;
+    compare("jobs at once: µs a job", 1_000, FLAT, &jobs)?;
+    compare("recorders of dead workers: ms until ready", 1, FLAT, &|dead| over_recorders(&receiver, dead))?;
     compare("workers: ms until all are ready", 1, LINEAR, &|workers| {
         start_up(receiver.server(stack::TRACED).env("LASTWORDS_WORKERS", workers.to_string()), workers)
     })?;
@@ -137,6 +140,44 @@ fn status(in_flight: usize) -> Result<f64> {
         Ok(millis)
     };
     Ok(median(&(0..21).map(sample).collect::<Result<Vec<_>>>()?))
+}
+
+fn stacks(in_flight: usize) -> Result<f64> {
+    let (server, probes) = instance(ANY_PORT, ANY_PORT)?;
+    let _crowd = client::crowd(server.address, "/hang", in_flight)?;
+    client::starts(server.address, in_flight)?;
+    let began = Instant::now();
+    let page = client::get(probes, "/stacks")?;
+    let millis = began.elapsed().as_secs_f64() * 1e3;
+    ensure!(page.contains(&format!("{in_flight}× GET /hang")), "not every request is in one group: {page}");
+    Ok(millis)
+}
+
+/// Each is pending once.
+fn jobs(at_once: usize) -> Result<f64> {
+    const JOBS: usize = 200_000;
+    let worker = Worker::new(Settings::new());
+    let job = |()| worker.job("job", PATIENCE, tokio::task::yield_now());
+    let all = stream::iter(std::iter::repeat_n(Ok(()), JOBS)).try_for_each_concurrent(at_once, job);
+    let began = Instant::now();
+    Builder::new_current_thread().enable_all().build()?.block_on(all)?;
+    Ok(began.elapsed().as_secs_f64() * 1e6 / JOBS as f64)
+}
+
+/// Starts a server on a folder that `dead` workers were killed in, each with spans that it had not exported.
+fn over_recorders(receiver: &Receiver, dead: usize) -> Result<f64> {
+    let folder = tempfile::tempdir()?;
+    let command = || {
+        let mut command = receiver.server(stack::TRACED);
+        command.env("LASTWORDS_RECORDER_DIR", folder.path()).env("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "2000");
+        command
+    };
+    let killed = (0..dead).map(|_| Server::start(command().env("OTEL_BSP_SCHEDULE_DELAY", "600000")));
+    let killed = killed.collect::<Result<Vec<_>>>()?;
+    killed.iter().try_for_each(|server| client::get(server.address, "/spans/1000").map(drop))?;
+    killed.iter().try_for_each(|server| server.process.signal(Signal::SIGSTOP))?;
+    drop(killed);
+    start_up(&mut command(), 1)
 }
 
 fn start_up(command: &mut Command, workers: usize) -> Result<f64> {

@@ -12,14 +12,18 @@ use axum::{
     Json, Router,
     body::{Body, Bytes},
     extract::Path,
-    routing::get,
+    routing::{get, post},
 };
 use lastwords::TimeoutLayer;
 use lastwords_bench::stack;
 use nix::time::ClockId;
 
+use crate::children;
+
 /// When each numbered request reached its handler, which is when its budget began.
 static STARTS: Mutex<BTreeMap<usize, SystemTime>> = Mutex::new(BTreeMap::new());
+
+static ZEROS: [u8; stack::LARGE_BODY] = [0; stack::LARGE_BODY];
 
 pub fn router() -> Router {
     let more: u64 = env::var(stack::ROUTES).map_or(0, |count| count.parse().expect("a number of routes"));
@@ -31,7 +35,10 @@ pub fn router() -> Router {
         .fold(Router::new(), add)
         .route("/hello", get(async || "hello"))
         .route("/stream/{count}/{size}", get(stream))
-        .route("/ten", get(ten))
+        .route("/whole", get(async || Bytes::from_static(&ZEROS)))
+        .route("/upload", post(async |body: Bytes| body.len().to_string()))
+        .route("/spans/{count}", get(spans))
+        .merge(children::router())
         .route("/hang/{number}", get(hang))
         .route("/block/{number}", get(block))
         .route("/compute", get(compute))
@@ -40,14 +47,13 @@ pub fn router() -> Router {
 
 /// `count` chunks of `size` bytes, each ready at once.
 async fn stream(Path((count, size)): Path<(usize, usize)>) -> Body {
-    static ZEROS: [u8; 1 << 16] = [0; 1 << 16];
     let chunk = Ok::<_, std::convert::Infallible>(Bytes::from_static(&ZEROS[..size]));
     Body::from_stream(futures_util::stream::iter(std::iter::repeat_n(chunk, count)))
 }
 
-/// With the server span, ten spans.
-async fn ten() -> &'static str {
-    for step in 0..9_i64 {
+/// `count` includes the server span.
+async fn spans(Path(count): Path<i64>) -> &'static str {
+    for step in 1..count {
         let _span = tracing::info_span!("step", step).entered();
     }
     "hello"
