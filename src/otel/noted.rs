@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use opentelemetry::{
-    Array, KeyValue, StringValue, Value,
+    KeyValue,
     trace::{Event, Link, SpanContext, SpanKind, Status, TraceFlags, TraceState},
 };
 use opentelemetry_sdk::trace::{IdGenerator, RandomIdGenerator, SpanData};
@@ -27,9 +27,18 @@ pub(super) fn server_span(note: &Note, recorded: Option<SpanData>) -> SpanData {
         identity.add_attributes(&mut attributes);
     }
     if let Some(id) = note.request.as_ref().and_then(|request| request.id.as_ref()) {
-        attributes.push(conventions::request_id(id.as_bytes()));
+        conventions::add_request_id(id.as_bytes(), &mut attributes);
     }
-    attributes.extend(span.attributes.drain(..).filter(|it| !PRIVATE.contains(&it.key.as_str())));
+    // A note names its request by the route, which the limit on values may have cut in the span.
+    let route = note.request.as_ref().and_then(|request| request.route.as_deref());
+    let is_cut_route = |it: &KeyValue| {
+        matches!(identity, Some(Identity::Http { route: Some(_), .. }))
+            && it.key.as_str() == key::HTTP_ROUTE
+            && route.is_some_and(|route| route.starts_with(&*it.value.as_str()))
+    };
+    attributes.extend(
+        span.attributes.drain(..).filter(|it| !PRIVATE.contains(&it.key.as_str()) && !is_cut_route(it)),
+    );
     if note.spans_left_out > 0 {
         attributes.push(KeyValue::new("lastwords.spans_left_out", note.spans_left_out as i64));
     }
@@ -64,37 +73,9 @@ pub(super) fn server_span(note: &Note, recorded: Option<SpanData>) -> SpanData {
     span
 }
 
-#[inline]
 pub(super) fn sampled(context: &SpanContext) -> SpanContext {
     let flags = context.trace_flags().with_sampled(true);
     SpanContext::new(context.trace_id(), context.span_id(), flags, false, context.trace_state().clone())
-}
-
-/// Cuts the string values of a span, its events and its links to `limit` characters.
-pub(super) fn cut_span(span: &mut SpanData, limit: usize) {
-    cut_values(&mut span.attributes, limit);
-    for event in &mut span.events.events {
-        cut_values(&mut event.attributes, limit);
-    }
-    for link in &mut span.links.links {
-        cut_values(&mut link.attributes, limit);
-    }
-}
-
-/// The route is spared, because a note names its request by it.
-pub(super) fn cut_values(attributes: &mut [KeyValue], limit: usize) {
-    for attribute in attributes.iter_mut().filter(|it| it.key.as_str() != key::HTTP_ROUTE) {
-        let strings: &mut [StringValue] = match &mut attribute.value {
-            Value::String(string) => std::slice::from_mut(string),
-            Value::Array(Array::String(strings)) => strings,
-            _ => continue,
-        };
-        for string in strings {
-            if let Some((end, _)) = string.as_str().char_indices().nth(limit) {
-                *string = string.as_str()[..end].to_owned().into();
-            }
-        }
-    }
 }
 
 /// Marks a child span that was open when its request ended.

@@ -61,11 +61,11 @@ pub(super) fn export(recovered: &mut Recovered, processor: &Processor) {
             note.open_spans.extend(ids.iter().filter_map(|id| Some(open.get(id)?.name.to_string())));
             parents.extend(ids);
         }
-        processor.encode(&resource, &noted::server_span(note, open.remove(&server)), true);
+        processor.push_note(&resource, &noted::server_span(note, open.remove(&server)));
     }
     for mut span in open.into_values() {
         noted::interrupt(&mut span, recovered.at);
-        processor.encode(&resource, &span, true);
+        processor.push_note(&resource, &span);
     }
     processor.hurry();
 }

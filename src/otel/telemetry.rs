@@ -219,7 +219,8 @@ impl Sink for Inner {
     }
 
     fn note(&self, note: &Note) {
-        self.tracing().processor.push_note(&noted::server_span(note, None));
+        let processor = &self.tracing().processor;
+        processor.push_note(processor.resource(), &noted::server_span(note, None));
     }
 
     fn count_exit(&self, reason: &'static str) {

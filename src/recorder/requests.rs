@@ -179,6 +179,13 @@ impl RequestRecord {
         &self.0.body()[TEXT..][..self.head()[2].into()]
     }
 
+    /// What tells its handler from others. A gRPC service is one route, with a path for each method.
+    pub(crate) fn route_or_path(&self) -> &[u8] {
+        let [flags, _, id, path, route, ..] = self.head();
+        let (path, rest) = self.0.body()[TEXT + usize::from(id)..].split_at(path.into());
+        if route == 0 || flags & GRPC != 0 { path } else { &rest[..route.into()] }
+    }
+
     /// Whether `path` is the request's, as far as the record has room for that.
     pub(crate) fn has_path(&self, path: &str) -> bool {
         let [_, _, id, kept, route, ..] = self.head().map(usize::from);

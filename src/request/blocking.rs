@@ -13,7 +13,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         OnceLock,
-        atomic::{AtomicBool, AtomicUsize, Ordering},
+        atomic::{AtomicU64, AtomicUsize, Ordering},
     },
     thread::{self, ThreadId},
 };
@@ -22,36 +22,74 @@ use tokio::runtime::Handle;
 
 pub(super) use self::reserve::Reserve;
 use super::{entry::Entry, table::Slot, threads};
-use crate::util::{
-    clock::{Nanos, SECOND},
-    sync::Mutex,
+use crate::{
+    recorder::requests::RequestRecord,
+    util::{
+        clock::{Nanos, SECOND},
+        sync::Mutex,
+    },
 };
 
 /// With this many polls handed over, new requests to the routes that block are refused.
 pub(super) const MOST_BLOCKED: usize = 256;
 /// With this many, so are the requests to those routes that have begun, which may block after an `.await`.
 const MOST_WITH_BEGUN: usize = MOST_BLOCKED + 128;
-/// With this many every request is, because tokio's blocking pool has 512 threads by default.
+/// With this many so is every request that would be handed over, because tokio's blocking pool has 512 threads by default.
 pub(crate) const MOST_HANDED_OVER: usize = MOST_WITH_BEGUN + 64;
 /// With this many polls handed over that have not been seen to block, the routes that block wait their turn,
 /// and with twice as many all do. Otherwise a server that is only short of processors would start thread after thread.
 const MOST_UNPROVEN: usize = 32;
 /// A route counts as one that blocks if it holds this many threads, and not for one slow poll.
 const FEWEST_FOR_REFUSAL: usize = 4;
-/// How long a route's polls are handed over after it last blocked.
-const REMEMBERED: Nanos = 10 * SECOND;
+/// How much longer a route's polls are handed over each time that it is seen to block, and how long at most.
+/// A poll that once waited a moment for a lock must not cost its route for long.
+const REMEMBERED: Nanos = SECOND / 2;
+const LONGEST_REMEMBERED: Nanos = 10 * SECOND;
 
-/// Whether any worker hands polls over. Relaxed: a poll that misses it is one more that may block.
-static ACTIVE: AtomicBool = AtomicBool::new(false);
+/// The routes whose polls some worker may hand over. Relaxed: a poll that misses its route is one more that may block.
+static ACTIVE: AtomicU64 = AtomicU64::new(0);
 
+/// Whether this entry's polls may have to be handed over.
 #[inline]
-pub(super) fn is_active() -> bool {
-    ACTIVE.load(Ordering::Relaxed)
+pub(super) fn applies_to(slot: &'static Slot) -> bool {
+    let active = RouteSet(ACTIVE.load(Ordering::Relaxed));
+    !active.is_empty() && active.may_have(slot)
 }
 
-pub(super) fn set_active(active: bool) {
-    if is_active() != active {
-        ACTIVE.store(active, Ordering::Relaxed);
+pub(super) fn set_active(routes: RouteSet) {
+    if ACTIVE.load(Ordering::Relaxed) != routes.0 {
+        ACTIVE.store(routes.0, Ordering::Relaxed);
+    }
+}
+
+/// Like `set_active`, and leaves the routes of other workers in.
+pub(super) fn add_active(routes: RouteSet) {
+    set_active(routes.union(RouteSet(ACTIVE.load(Ordering::Relaxed))));
+}
+
+/// A bit for each route. Several routes share one, so only "no" is certain.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct RouteSet(u64);
+
+impl RouteSet {
+    const ALL: Self = Self(u64::MAX);
+
+    fn of(key: RouteKey) -> Self {
+        Self(1 << (key.0 % 64))
+    }
+
+    pub(super) fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    #[inline]
+    pub(super) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    #[cold]
+    fn may_have(self, slot: &'static Slot) -> bool {
+        self.0 & Self::of(slot.with(|entry| RouteKey::of(entry))).0 != 0
     }
 }
 
@@ -62,11 +100,8 @@ pub(super) struct RouteKey(u64);
 impl RouteKey {
     pub(super) fn of(entry: &Entry) -> Self {
         let mut hasher = DefaultHasher::new();
-        entry.links().task().map(|task| task.started_at).hash(&mut hasher);
-        if let Some(request) = entry.request() {
-            // A gRPC service is one route, with a path for each method.
-            request.route.filter(|_| !request.grpc).unwrap_or(request.path).hash(&mut hasher);
-        }
+        let place = entry.links().task().map(|task| std::ptr::from_ref(task.started_at));
+        (place, entry.record().map(RequestRecord::route_or_path)).hash(&mut hasher);
         Self(hasher.finish())
     }
 }
@@ -92,7 +127,7 @@ struct Policy {
 
 #[derive(Debug)]
 struct BlockingRoute {
-    last_seen: Nanos,
+    remembered_until: Nanos,
     blocked: usize,
 }
 
@@ -127,29 +162,31 @@ impl Blocking {
         self.handed_over.load(Ordering::Relaxed) >= MOST_BLOCKED
     }
 
-    /// Takes the route of each blocked thread, and says whether any polls are handed over from now on.
+    /// Takes the route of each blocked thread, and gives those whose polls are handed over from now on.
     pub(super) fn update(
         &self,
         blocked: impl Iterator<Item = RouteKey>,
         every_route: bool,
         now: Nanos,
-    ) -> bool {
+    ) -> RouteSet {
         if self.server_thread.get().is_none() {
-            return false;
+            return RouteSet::default();
         }
         let mut policy = self.policy.lock();
         policy.every_route = every_route;
         policy.routes.retain(|_, route| {
             route.blocked = 0;
-            now.saturating_sub(route.last_seen) < REMEMBERED
+            now < route.remembered_until
         });
         for key in blocked {
-            let route = policy.routes.entry(key).or_insert(BlockingRoute { last_seen: now, blocked: 0 });
-            route.last_seen = now;
+            let route =
+                policy.routes.entry(key).or_insert(BlockingRoute { remembered_until: now, blocked: 0 });
+            route.remembered_until = (route.remembered_until + REMEMBERED).min(now + LONGEST_REMEMBERED);
             route.blocked += 1;
         }
         policy.blocked = policy.routes.values().map(|route| route.blocked).sum();
-        every_route || !policy.routes.is_empty()
+        let routes = policy.routes.keys().copied().map(RouteSet::of);
+        if every_route { RouteSet::ALL } else { routes.fold(RouteSet::default(), RouteSet::union) }
     }
 
     fn hands_over(&self, key: RouteKey) -> bool {

@@ -78,7 +78,7 @@ impl InFlight {
     /// Runs the application's code as this entry's, where the watchdog can see which thread has it.
     #[inline]
     pub(crate) fn run<T>(&self, work: impl FnOnce() -> T) -> Result<T, Failed> {
-        let ran = if blocking::is_active() {
+        let ran = if blocking::applies_to(self.slot) {
             blocking::run(self.slot, |off_runtime| self.run_here(off_runtime, work))
         } else {
             self.run_here(false, work)
@@ -115,7 +115,7 @@ impl InFlight {
         cx: &mut Context<'_>,
         mut inner: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, Failed>> {
-        if blocking::is_active() {
+        if blocking::applies_to(self.slot) {
             match blocking::admit(self.slot, !self.polled) {
                 Admission::Poll => {}
                 Admission::Refuse => self.fail(Cause::Refused, None),

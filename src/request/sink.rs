@@ -60,7 +60,7 @@ pub(crate) struct Peer {
     pub(crate) address: Option<std::net::SocketAddr>,
     pub(crate) secure: bool,
     /// The address as text, made once for all the connection's requests.
-    pub(crate) host: std::sync::OnceLock<Arc<str>>,
+    pub(crate) host: std::sync::OnceLock<String>,
 }
 
 /// How a request ended that needs no note.

@@ -191,11 +191,17 @@ impl<B: Erased> Body for Watched<B> {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<B::Error> {
         let this = self.get_mut();
         let Some(in_flight) = &mut this.in_flight else { return Pin::new(&mut this.inner).poll_frame(cx) };
-        let Ok(frame) = ready!(in_flight.poll(cx, |cx| Pin::new(&mut this.inner).poll_frame(cx))) else {
+        // A frame is large, and would be copied at each step if it were the poll's result.
+        let mut polled = Poll::Pending;
+        let poll = |cx: &mut Context<'_>| {
+            polled = Pin::new(&mut this.inner).poll_frame(cx);
+            if polled.is_ready() { Poll::Ready(()) } else { Poll::Pending }
+        };
+        let (Ok(()), Poll::Ready(frame)) = (ready!(in_flight.poll(cx, poll)), &polled) else {
             let failed = this.in_flight.take().expect("it was just polled");
             return this.break_off(failed);
         };
-        let ended = match &frame {
+        let ended = match frame {
             Some(Ok(frame)) => {
                 if this.protocol != Protocol::Http {
                     this.grpc_status = this.protocol.status_in(frame).or(this.grpc_status);
@@ -225,7 +231,7 @@ impl<B: Erased> Body for Watched<B> {
         if let Some(in_flight) = &mut this.in_flight {
             in_flight.progress();
         }
-        Poll::Ready(frame)
+        polled
     }
 
     fn is_end_stream(&self) -> bool {

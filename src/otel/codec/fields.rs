@@ -1,9 +1,9 @@
-//! Appending single protobuf fields. Each `number` is a field number from the OTLP `.proto` files.
+//! Appending single protobuf fields, and finding them again. Each `number` is a field number from the OTLP `.proto` files.
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use opentelemetry::{Array, Value};
-use prost::{encode_length_delimiter, length_delimiter_len};
+use prost::{decode_length_delimiter, encode_length_delimiter, length_delimiter_len};
 
 #[derive(Clone, Copy)]
 enum WireType {
@@ -146,20 +146,34 @@ fn widen_length(start: usize, len: usize, out: &mut Vec<u8>) {
     encode_length_delimiter(len, &mut &mut out[start - 1..start + extra]).expect("the room was just made");
 }
 
-/// A `KeyValue`.
+/// A `KeyValue` whose value is a string.
 #[inline(always)]
+pub(super) fn text_attribute(number: u8, name: &str, string: &str, out: &mut Vec<u8>) {
+    // Most are so short that all four lengths are single bytes, known up front.
+    let len = name.len() + string.len() + 6;
+    if len >= SHORT {
+        return long_text_attribute(number, name, string, out);
+    }
+    out.extend_from_slice(&[delimited(number), len as u8, delimited(1), name.len() as u8]);
+    out.extend_from_slice(name.as_bytes());
+    out.extend_from_slice(&[delimited(2), string.len() as u8 + 2, delimited(1), string.len() as u8]);
+    out.extend_from_slice(string.as_bytes());
+}
+
+#[inline(never)]
+fn long_text_attribute(number: u8, name: &str, string: &str, out: &mut Vec<u8>) {
+    let value_len = delimited_len(string.len());
+    header(number, delimited_len(name.len()) + delimited_len(value_len), out);
+    bytes(1, name.as_bytes(), out);
+    header(2, value_len, out);
+    bytes(1, string.as_bytes(), out);
+}
+
+/// A `KeyValue`.
+#[inline]
 pub(super) fn attribute(number: u8, name: &str, value: &Value, limit: Limit, out: &mut Vec<u8>) {
-    // Most attributes are short strings or integers, for which all four lengths are single bytes known up front.
     if let Value::String(string) = value {
-        let string = limit.cut(string.as_str());
-        let len = name.len() + string.len() + 6;
-        if len < SHORT {
-            out.extend_from_slice(&[delimited(number), len as u8, delimited(1), name.len() as u8]);
-            out.extend_from_slice(name.as_bytes());
-            out.extend_from_slice(&[delimited(2), string.len() as u8 + 2, delimited(1), string.len() as u8]);
-            out.extend_from_slice(string.as_bytes());
-            return;
-        }
+        return text_attribute(number, name, limit.cut(string.as_str()), out);
     }
     if let Value::I64(value) = value
         && name.len() + 15 < SHORT
@@ -181,7 +195,7 @@ pub(super) fn attribute(number: u8, name: &str, value: &Value, limit: Limit, out
 #[inline(never)]
 fn any_attribute(number: u8, name: &str, value: &Value, limit: Limit, out: &mut Vec<u8>) {
     message(number, out, |out| {
-        text(1, name, out);
+        bytes(1, name.as_bytes(), out);
         message(2, out, |out| any_value(value, limit, out));
     });
 }
@@ -213,4 +227,43 @@ fn array(array: &Array, limit: Limit, out: &mut Vec<u8>) {
         Array::F64(all) => each(all, out, |one, out| fixed64(4, one.to_bits(), out)),
         _ => {}
     }
+}
+
+/// A field that this module has written.
+pub(super) struct Field<'a> {
+    pub(super) number: u8,
+    /// With its key and its length.
+    pub(super) whole: &'a [u8],
+    /// Empty for a varint.
+    pub(super) content: &'a [u8],
+}
+
+impl<'a> Field<'a> {
+    /// The key of a `KeyValue`.
+    pub(super) fn attribute_key(&self) -> &'a [u8] {
+        read(self.content).next().map_or(&[], |key| key.content)
+    }
+
+    /// The key and the value of a `KeyValue`, if that is a string.
+    pub(super) fn text_attribute(&self) -> Option<(&'a str, &'a str)> {
+        let string = read(read(self.content).nth(1)?.content).next().filter(|value| value.number == 1)?;
+        Some((str::from_utf8(self.attribute_key()).ok()?, str::from_utf8(string.content).ok()?))
+    }
+}
+
+/// The fields of a message.
+pub(super) fn read(mut message: &[u8]) -> impl Iterator<Item = Field<'_>> {
+    std::iter::from_fn(move || {
+        let mut rest = Some(message).filter(|rest| !rest.is_empty())?;
+        let key = decode_length_delimiter(&mut rest).ok()?;
+        let len = match key as u8 & 7 {
+            wire if wire == WireType::LengthDelimited as u8 => decode_length_delimiter(&mut rest).ok()?,
+            wire if wire == WireType::SixtyFourBit as u8 => 8,
+            wire if wire == WireType::ThirtyTwoBit as u8 => 4,
+            _ => decode_length_delimiter(&mut rest).map(|_| 0).ok()?,
+        };
+        let content = rest.split_off(..len)?;
+        let whole = message.split_off(..message.len() - rest.len())?;
+        Some(Field { number: (key >> 3) as u8, whole, content })
+    })
 }

@@ -93,11 +93,12 @@ prop_compose! {
 }
 
 fn encoded(span: &SpanData) -> (Vec<u8>, Vec<u8>) {
-    let (mut scope, mut body) = (Vec::new(), Vec::new());
-    encode_scope(&span.instrumentation_scope, &mut scope);
-    encode_span(span, None, &mut body);
-    (scope, body)
+    let encoded = EncodedSpan::of(span, &Limits::NONE);
+    (encoded.record().scope.to_vec(), encoded.record().span.to_vec())
 }
+
+/// The ids, the flags, the kind and the start, and a count of dropped attributes.
+const LEAST_ROOM: usize = 44 + 11 + 6;
 
 fn request(resource: &Resource, spans: &[SpanData]) -> bytes::Bytes {
     let parts: Vec<_> = spans.iter().map(encoded).collect();
@@ -127,25 +128,48 @@ proptest! {
     }
 
     #[test]
-    fn an_opening_fits_its_room_and_accounts_for_every_attribute(
-        span in span(), parent in context(true), room in prop_oneof![0..40_usize, 0..600_usize, Just(usize::MAX)],
+    fn a_shortened_span_fits_its_room_and_accounts_for_every_attribute(
+        span in span(), room in prop_oneof![LEAST_ROOM..100, LEAST_ROOM..600, Just(usize::MAX)],
     ) {
-        let mut out = Vec::new();
-        encode_ids(&span.span_context, parent.span_id(), true, &mut out);
-        prop_assert_eq!(out.len(), IDS_LEN);
-        encode_opening(&span.name, &span.span_kind, span.start_time, &span.attributes, room, &mut out);
-        prop_assert!(out.len() - IDS_LEN <= room);
+        let short = shorten(&encoded(&span).1, &[], room);
+        prop_assert!(short.len() <= room);
 
-        let open = decode_span(&[], &out).unwrap();
+        let open = decode_span(&[], &short).unwrap();
         prop_assert_eq!(open.span_context.span_id(), span.span_context.span_id());
-        prop_assert_eq!((open.parent_span_id, open.parent_span_is_remote), (parent.span_id(), true));
+        prop_assert_eq!((open.parent_span_id, open.parent_span_is_remote), (span.parent_span_id, span.parent_span_is_remote));
         prop_assert!(span.name.starts_with(&*open.name));
-        if room >= 13 {
-            prop_assert_eq!((open.span_kind, open.start_time), (span.span_kind, span.start_time));
-            prop_assert_eq!(open.attributes.len() + open.dropped_attributes_count as usize, span.attributes.len());
-        }
+        prop_assert_eq!((open.span_kind, open.start_time), (span.span_kind, span.start_time));
+        prop_assert_eq!(open.attributes.len() + open.dropped_attributes_count as usize, span.attributes.len());
         if room == usize::MAX {
             prop_assert_eq!((open.name, open.attributes), (span.name, span.attributes));
+        }
+    }
+
+    #[test]
+    fn a_span_that_grows_keeps_to_its_limits_and_counts_the_rest(span in span(), name in text(), most in 0..3_u32) {
+        let mut limits = Limits::NONE;
+        let counts = &mut limits.counts;
+        (counts.max_attributes_per_span, counts.max_events_per_span, counts.max_links_per_span) = (most, most, most);
+        (counts.max_attributes_per_event, counts.max_attributes_per_link) = (most, most);
+        let mut growing = EncodedSpan::new(&[], &span.name, SpanKind::Client, span.start_time, &limits);
+        growing.set_ids(&span.span_context, true, span.parent_span_id, false);
+        span.attributes.iter().for_each(|it| growing.set_text(it.key.as_str(), "to be replaced"));
+        span.events.iter().for_each(|event| growing.add_event(event));
+        span.links.iter().for_each(|link| growing.add_link(link));
+        let kept = &span.attributes[..span.attributes.len().min(most as usize)];
+        kept.iter().for_each(|attribute| growing.set_attribute(attribute));
+        growing.set_name(&name);
+        growing.end(span.end_time);
+
+        let ended = growing.decode().unwrap();
+        prop_assert_eq!((&*ended.name, &ended.attributes[..]), (&*name, kept));
+        prop_assert_eq!(kept.len() + ended.dropped_attributes_count as usize, span.attributes.len());
+        prop_assert_eq!(ended.events.len(), span.events.len().min(most as usize));
+        prop_assert_eq!(ended.events.len() + ended.events.dropped_count as usize, span.events.len());
+        prop_assert_eq!(ended.links.len() + ended.links.dropped_count as usize, span.links.len());
+        for (ended, given) in ended.events.iter().zip(span.events.iter()) {
+            let total = |event: &Event| event.attributes.len() + event.dropped_attributes_count as usize;
+            prop_assert!(ended.attributes.len() <= most as usize && total(ended) == total(given));
         }
     }
 
@@ -183,28 +207,28 @@ proptest! {
     fn the_value_limit_counts_characters_and_spares_keys(mut span in span()) {
         let strings = |text: &'static str| Value::Array(Array::String(vec![text.into()]));
         span.attributes = vec![KeyValue::new("long key", "é🦀abc"), KeyValue::new("all", strings("abcd"))];
-        let mut out = Vec::new();
-        encode_span(&span, Some(3), &mut out);
+        let cut = EncodedSpan::of(&span, &Limits::of_values(Some(3))).decode().unwrap();
         let expected = [KeyValue::new("long key", "é🦀a"), KeyValue::new("all", strings("abc"))];
-        prop_assert_eq!(decode_span(&[], &out).unwrap().attributes, expected);
+        prop_assert_eq!(cut.attributes, expected);
     }
 }
 
 #[test]
 fn one_long_value_does_not_push_out_the_attributes_after_it() {
-    let attributes = [KeyValue::new("url.path", "x".repeat(9000)), KeyValue::new("http.route", "/{*all}")];
-    let mut out = Vec::new();
-    encode_opening("GET /{*all}", &SpanKind::Server, UNIX_EPOCH, &attributes, 256, &mut out);
-    let span = Span::decode(&out[..]).unwrap();
+    let mut whole = EncodedSpan::new(&[], "GET /{*all}", SpanKind::Server, UNIX_EPOCH, &Limits::NONE);
+    whole.set_text("url.path", &"x".repeat(9000));
+    whole.set_text("spare", "1");
+    whole.set_text("http.route", "/{*all}");
+    let span = Span::decode(&shorten(whole.record().span, &["spare"], 256)[..]).unwrap();
     assert_eq!((span.name.as_str(), span.attributes.len()), ("GET /{*all}", 2));
+    assert_eq!(span.attributes[1].key, "http.route");
 }
 
 #[test]
 fn times_outside_the_range_of_otlp_are_clamped() {
     let start = |time| {
-        let mut out = Vec::new();
-        encode_opening("", &SpanKind::Server, time, &[], 64, &mut out);
-        Span::decode(&out[..]).unwrap().start_time_unix_nano
+        let span = EncodedSpan::new(&[], "", SpanKind::Server, time, &Limits::NONE);
+        Span::decode(span.record().span).unwrap().start_time_unix_nano
     };
     assert_eq!(start(UNIX_EPOCH - Duration::from_secs(1)), 0);
     assert_eq!(start(UNIX_EPOCH + Duration::from_secs(1 << 36)), u64::MAX);
@@ -212,7 +236,8 @@ fn times_outside_the_range_of_otlp_are_clamped() {
 
 #[test]
 fn a_span_with_missing_or_zero_ids_is_refused() {
-    let mut zeros = Vec::new();
-    encode_ids(&SpanContext::NONE, SpanId::INVALID, false, &mut zeros);
-    assert_eq!((decode_span(&[], &zeros), decode_span(&[], &[])), (None, None));
+    let mut span = EncodedSpan::new(&[], "", SpanKind::Server, UNIX_EPOCH, &Limits::NONE);
+    assert_eq!(span.decode(), None);
+    span.set_ids(&SpanContext::NONE, false, SpanId::INVALID, false);
+    assert_eq!(span.decode(), None);
 }

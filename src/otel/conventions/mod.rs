@@ -14,6 +14,7 @@ use opentelemetry::{InstrumentationScope, KeyValue, trace::SpanKind};
 use opentelemetry_semantic_conventions::attribute as key;
 use rustc_hash::FxHashMap;
 
+use super::codec::EncodedSpan;
 use crate::{
     note::{METHODS, RequestInfo},
     request::{head::Head, sink::Peer},
@@ -96,6 +97,37 @@ fn cut(text: &str, most: usize) -> &str {
     &text[..text.floor_char_boundary(most)]
 }
 
+/// Where attributes can be put.
+pub(super) trait Attributes {
+    fn text(&mut self, key: &'static str, text: &str);
+    fn other(&mut self, attribute: KeyValue);
+}
+
+impl Attributes for Vec<KeyValue> {
+    fn text(&mut self, key: &'static str, text: &str) {
+        self.push(KeyValue::new(key, text.to_owned()));
+    }
+
+    fn other(&mut self, attribute: KeyValue) {
+        self.push(attribute);
+    }
+}
+
+impl Attributes for EncodedSpan<'_> {
+    #[inline]
+    fn text(&mut self, key: &'static str, text: &str) {
+        self.set_text(key, text);
+    }
+
+    fn other(&mut self, attribute: KeyValue) {
+        self.set_attribute(&attribute);
+    }
+}
+
+/// The keys of an [`Identity`]'s attributes.
+pub(super) const IDENTITY_KEYS: [&str; 5] =
+    [key::HTTP_REQUEST_METHOD, key::URL_PATH, key::HTTP_ROUTE, key::RPC_SYSTEM_NAME, key::RPC_METHOD];
+
 /// What names a span.
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Identity<'a> {
@@ -152,18 +184,18 @@ impl<'a> Identity<'a> {
         }
     }
 
-    pub(super) fn add_attributes(self, attributes: &mut Vec<KeyValue>) {
+    pub(super) fn add_attributes(self, to: &mut impl Attributes) {
         match self {
             Self::Http { method, route, path } => {
-                attributes.push(KeyValue::new(key::HTTP_REQUEST_METHOD, method.as_str()));
-                attributes.push(KeyValue::new(key::URL_PATH, path.to_owned()));
+                to.text(key::HTTP_REQUEST_METHOD, method.as_str());
+                to.text(key::URL_PATH, path);
                 if let Some(route) = route {
-                    attributes.push(KeyValue::new(key::HTTP_ROUTE, route.text));
+                    to.text(key::HTTP_ROUTE, route.text);
                 }
             }
             Self::Rpc { method } => {
-                attributes.push(KeyValue::new(key::RPC_SYSTEM_NAME, rpc::SYSTEM));
-                attributes.push(KeyValue::new(key::RPC_METHOD, method.to_owned()));
+                to.text(key::RPC_SYSTEM_NAME, rpc::SYSTEM);
+                to.text(key::RPC_METHOD, method);
             }
             Self::Job { .. } => {}
         }
@@ -178,53 +210,61 @@ pub(super) fn scheme(head: &Head<'_>, peer: Option<&Peer>) -> &'static str {
     }
 }
 
-fn text(bytes: &[u8]) -> String {
+fn text(bytes: &[u8]) -> Cow<'_, str> {
     let bytes = &bytes[..bytes.len().min(LONGEST_HEADER)];
     // The lossy conversion alone is slow on text that is valid.
-    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes).into_owned(), str::to_owned)
+    str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
 }
 
-pub(super) fn request_id(id: &[u8]) -> KeyValue {
-    KeyValue::new("lastwords.request.id", text(id))
+pub(super) fn add_request_id(id: &[u8], to: &mut impl Attributes) {
+    to.text("lastwords.request.id", &text(id));
 }
 
-/// The attributes of a request other than those of its identity.
-pub(super) fn add_details(
-    head: &Head<'_>,
-    peer: Option<&Peer>,
-    identity: Identity<'_>,
-    attributes: &mut Vec<KeyValue>,
-) {
-    if let Identity::Http { method, .. } = identity {
-        attributes.push(KeyValue::new(key::URL_SCHEME, scheme(head, peer)));
-        if method.as_str() == OTHER {
-            let original = text(head.method.as_str().as_bytes());
-            attributes.push(KeyValue::new(key::HTTP_REQUEST_METHOD_ORIGINAL, original));
+/// What describes a request's server span, or a job's span.
+#[derive(Clone, Copy)]
+pub(super) struct Description<'a> {
+    pub(super) head: &'a Head<'a>,
+    pub(super) peer: Option<&'a Peer>,
+    pub(super) identity: Identity<'a>,
+}
+
+impl Description<'_> {
+    pub(super) fn add_attributes(self, to: &mut impl Attributes) {
+        let Self { head, peer, identity } = self;
+        identity.add_attributes(to);
+        match identity {
+            Identity::Job { .. } => return,
+            Identity::Rpc { .. } => {}
+            Identity::Http { method, .. } => {
+                to.text(key::URL_SCHEME, scheme(head, peer));
+                if method.as_str() == OTHER {
+                    to.text(key::HTTP_REQUEST_METHOD_ORIGINAL, &text(head.method.as_str().as_bytes()));
+                }
+            }
         }
-    }
-    let version = match head.version {
-        Version::HTTP_10 => "1.0",
-        Version::HTTP_2 => "2",
-        Version::HTTP_3 => "3",
-        _ => "1.1",
-    };
-    attributes.push(KeyValue::new(key::NETWORK_PROTOCOL_VERSION, version));
-    let host = head.uri.authority().map(Authority::as_str).or_else(|| head.known.host?.to_str().ok());
-    if let Some((name, port)) = host.map(split_host) {
-        attributes.push(KeyValue::new(key::SERVER_ADDRESS, cut(name, LONGEST_HEADER).to_owned()));
-        if let Some(port) = port {
-            attributes.push(KeyValue::new(key::SERVER_PORT, i64::from(port)));
+        let version = match head.version {
+            Version::HTTP_10 => "1.0",
+            Version::HTTP_2 => "2",
+            Version::HTTP_3 => "3",
+            _ => "1.1",
+        };
+        to.text(key::NETWORK_PROTOCOL_VERSION, version);
+        let host = head.uri.authority().map(Authority::as_str).or_else(|| head.known.host?.to_str().ok());
+        if let Some((name, port)) = host.map(split_host) {
+            to.text(key::SERVER_ADDRESS, cut(name, LONGEST_HEADER));
+            if let Some(port) = port {
+                to.other(KeyValue::new(key::SERVER_PORT, i64::from(port)));
+            }
         }
-    }
-    if let Some((peer, client)) = peer.and_then(|peer| Some((peer, peer.address?))) {
-        let host = peer.host.get_or_init(|| client.ip().to_canonical().to_string().into());
-        attributes.push(KeyValue::new(key::CLIENT_ADDRESS, host.clone()));
-    }
-    if let Some(agent) = head.known.user_agent {
-        attributes.push(KeyValue::new(key::USER_AGENT_ORIGINAL, text(agent.as_bytes())));
-    }
-    if !head.request_id().is_empty() {
-        attributes.push(request_id(head.request_id()));
+        if let Some((peer, client)) = peer.and_then(|peer| Some((peer, peer.address?))) {
+            to.text(key::CLIENT_ADDRESS, peer.host.get_or_init(|| client.ip().to_canonical().to_string()));
+        }
+        if let Some(agent) = head.known.user_agent {
+            to.text(key::USER_AGENT_ORIGINAL, &text(agent.as_bytes()));
+        }
+        if !head.request_id().is_empty() {
+            add_request_id(head.request_id(), to);
+        }
     }
 }
 

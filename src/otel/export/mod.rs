@@ -5,7 +5,6 @@ mod flusher;
 mod queue;
 mod retry;
 mod runtime;
-mod scratch;
 mod sender;
 mod truncate;
 
@@ -35,11 +34,10 @@ pub(super) use self::{
     flusher::Flusher,
     retry::Retries,
     runtime::{is_exporting, runtime},
-    scratch::Scratch,
     sender::{Backlog, Destination, MAX_BATCH_BYTES, Sender},
 };
 use super::{
-    codec,
+    codec::{self, EncodedSpan, Limits},
     env::{self, Batching, Vars},
     otlp::{Endpoint, Signal},
 };
@@ -61,7 +59,8 @@ struct Inner {
     /// `None` when traces are not exported.
     export: Option<(Arc<Sender<Queue>>, Arc<Spans>)>,
     resource: OnceLock<Arc<[u8]>>,
-    value_limit: Option<usize>,
+    /// Kept for the life of the process, so that each span can refer to them at no cost.
+    limits: &'static Limits,
     // Relaxed for both: plain counters.
     /// The spans that departed workers lost and could not report.
     lost_by_workers: AtomicU64,
@@ -108,7 +107,10 @@ impl Processor {
         Ok(Self(Arc::new(Inner {
             export: destination.map(Arc::new).map(start).transpose()?,
             resource: OnceLock::new(),
-            value_limit: env::value_length_limit(vars),
+            limits: Box::leak(Box::new(Limits {
+                counts: env::span_limits(vars),
+                value: env::value_length_limit(vars),
+            })),
             lost_by_workers: AtomicU64::new(0),
             lost_observed: AtomicU64::new(0),
         })))
@@ -158,21 +160,14 @@ impl Processor {
         result
     }
 
-    pub(super) fn push(&self, span: &SpanData) {
-        self.encode(self.resource(), span, false);
+    #[inline]
+    pub(super) fn push(&self, span: &EncodedSpan<'_>) {
+        self.push_record(self.resource(), span.record(), false);
     }
 
-    pub(super) fn push_note(&self, span: &SpanData) {
-        self.encode(self.resource(), span, true);
-    }
-
-    pub(super) fn encode(&self, resource: &Arc<[u8]>, span: &SpanData, note: bool) {
-        let mut bytes = Scratch::take();
-        codec::encode_scope(&span.instrumentation_scope, &mut bytes);
-        let scope_len = bytes.len();
-        codec::encode_span(span, self.0.value_limit.filter(|_| !note), &mut bytes);
-        let (scope, span) = bytes.split_at(scope_len);
-        self.push_record(resource, Record { scope, span }, note);
+    /// Queues a span of a note. The limit on values is not for what the note has added.
+    pub(super) fn push_note(&self, resource: &Arc<[u8]>, span: &SpanData) {
+        self.push_record(resource, EncodedSpan::of(span, &Limits::NONE).record(), true);
     }
 
     pub(super) fn push_record(&self, resource: &Arc<[u8]>, record: Record<'_>, note: bool) {
@@ -196,9 +191,8 @@ impl Processor {
         });
     }
 
-    /// The most characters that a string attribute of a span may have.
-    pub(super) fn value_limit(&self) -> Option<usize> {
-        self.0.value_limit
+    pub(super) fn limits(&self) -> &'static Limits {
+        self.0.limits
     }
 
     /// Sends what is queued without waiting for `OTEL_BSP_SCHEDULE_DELAY`.
@@ -275,7 +269,7 @@ impl SpanProcessor for Processor {
     fn on_end(&self, span: SpanData) {
         match INTERCEPTION.try_with(|state| state.replace(Interception::None)) {
             Ok(Interception::Wanted) => INTERCEPTION.set(Interception::Made(Box::new(span))),
-            _ if span.span_context.is_sampled() => self.push(&span),
+            _ if span.span_context.is_sampled() => self.push(&EncodedSpan::of(&span, self.limits())),
             _ => {}
         }
     }

@@ -57,10 +57,8 @@ fn record(name: &'static str, id: u64, parent: u64) -> Vec<u8> {
     (span.name, span.parent_span_id, span.status) = (name.into(), parent.into(), Status::Ok);
     span.attributes =
         vec![KeyValue::new("rows", 3), KeyValue::new("table", "naps"), KeyValue::new("load", 0.5)];
-    let (mut scope, mut bytes) = (Vec::new(), Vec::new());
-    codec::encode_scope(&span.instrumentation_scope, &mut scope);
-    codec::encode_span(&span, None, &mut bytes);
-    framed(&scope, &bytes)
+    let encoded = codec::EncodedSpan::of(&span, &codec::Limits::NONE);
+    framed(encoded.record().scope, encoded.record().span)
 }
 
 fn image() -> Image {

@@ -14,11 +14,10 @@ mod tests;
 mod tracer;
 
 use opentelemetry::{propagation::TextMapPropagator, trace::TracerProvider};
-use opentelemetry_sdk::trace::SdkTracerProvider;
+use opentelemetry_sdk::trace::{Sampler, SdkTracerProvider};
 pub(super) use request::start;
 pub use span::Span;
 pub(super) use tracer::Provider;
-use tracer::Sampling;
 pub use tracer::Tracer;
 
 use super::{
@@ -44,7 +43,7 @@ impl Tracing {
         propagator: impl TextMapPropagator + Send + Sync + 'static,
         metrics: Option<Metrics>,
     ) -> &'static Self {
-        Self::with_sampling(provider, processor, propagator, metrics, None)
+        Self::with_sampler(provider, processor, propagator, metrics, None)
     }
 
     /// For the provider that `vars` configure, whose only processor is ours.
@@ -54,22 +53,21 @@ impl Tracing {
         vars: &Vars,
         metrics: Option<Metrics>,
     ) -> &'static Self {
-        let sampling = Sampling { sampler: Box::new(env::sampler(vars)), limits: env::span_limits(vars) };
-        Self::with_sampling(provider, processor, env::propagator(vars), metrics, Some(sampling))
+        Self::with_sampler(provider, processor, env::propagator(vars), metrics, Some(env::sampler(vars)))
     }
 
     /// Kept for the life of the process, like the global provider that shares its parts. That saves
     /// each request from writing to a reference count that every thread shares.
-    fn with_sampling(
+    fn with_sampler(
         provider: SdkTracerProvider,
         processor: Processor,
         propagator: impl TextMapPropagator + Send + Sync + 'static,
         metrics: Option<Metrics>,
-        sampling: Option<Sampling>,
+        sampler: Option<Sampler>,
     ) -> &'static Self {
         let tracer = Provider(provider.clone(), processor.clone())
             .tracer_with_scope(conventions::scope())
-            .with_sampling(sampling);
+            .with_sampler(sampler);
         Box::leak(Box::new(Self { provider, processor, metrics, tracer, propagator: Box::new(propagator) }))
     }
 }

@@ -25,7 +25,7 @@ use super::{
 use crate::{
     note::{Cause, Note, TraceIds},
     otel::{
-        conventions::{self, Identity, Method, Route, rpc},
+        conventions::{self, Description, Identity, Method, Route, rpc},
         metrics::{Measured, MeasuredCall},
     },
     request::{
@@ -34,9 +34,6 @@ use crate::{
     },
     util::log,
 };
-
-/// Room for every attribute that an ordinary server span gets.
-const ATTRIBUTES: usize = 12;
 
 /// Cheaper to set than the standard library's, which each request would do twice.
 type SpinOnce<T> = spin::once::Once<T, spin::Yield>;
@@ -124,21 +121,14 @@ fn open(
     parent: &Context,
     started: SystemTime,
 ) -> Arc<RequestSpans> {
-    let mut attributes = Vec::with_capacity(ATTRIBUTES);
-    identity.add_attributes(&mut attributes);
-    // The request's own record has these, so the span's record can do without them.
-    let recorded_elsewhere = attributes.len();
-    if !head.is_job() {
-        conventions::add_details(head, peer, identity, &mut attributes);
-    }
     let builder = SpanBuilder {
         name: identity.name(),
         span_kind: Some(identity.kind()),
         start_time: Some(started),
-        attributes: Some(attributes),
         ..SpanBuilder::default()
     };
-    let (context, server) = tracing.tracer.begin(builder, parent, Purpose::Server { recorded_elsewhere });
+    let purpose = Purpose::Server(Some(&Description { head, peer, identity }));
+    let (context, server) = tracing.tracer.begin(builder, parent, purpose);
     let parent = parent.span().span_context().span_id();
     RequestSpans::new(context, parent, server, Cow::Borrowed(&tracing.processor), head.is_job())
 }
@@ -277,8 +267,7 @@ impl Trace for RequestTrace {
     }
 
     fn set_request_id(&self, id: &str) {
-        let id = conventions::request_id(id.as_bytes());
-        self.spans.change_server(|server| server.apply(Change::Attribute(id)));
+        self.spans.change_server(|server| conventions::add_request_id(id.as_bytes(), server));
     }
 
     fn checkpoint(&self) {

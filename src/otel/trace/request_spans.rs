@@ -1,6 +1,6 @@
 //! A server span and its descendants, held where another thread can end them.
 //!
-//! Spans are ended, encoded for export and queued outside the lock, because ending one of the SDK's runs the
+//! Spans are ended and queued outside the lock, because ending one of the SDK's runs the
 //! application's span processors.
 
 use std::{
@@ -20,13 +20,16 @@ use super::{
 };
 use crate::{
     note::Note,
-    otel::{Processor, codec, export::Scratch, noted},
-    recorder::spans::{FRAMING, Record},
+    otel::{
+        Processor,
+        codec::{EncodedSpan, Limits},
+        noted,
+    },
     util::sync::{Mutex, SpinLock},
 };
 
-/// The values of a span that is too large to keep are cut to this many characters.
-const SHORT_VALUE: usize = 1024;
+/// The values of a span that is too large to keep are cut short.
+const SHORT_VALUES: Limits = Limits::of_values(Some(1024));
 
 /// What happens to an unsampled span when it ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -144,8 +147,9 @@ impl RequestSpans {
             if started.is_none_or(|started| started >= at) {
                 return Err(Some(child.recording));
             }
-            if let Some(mut span) = child.recording.end(at) {
+            if let Some(mut span) = self.end_for_note(child.recording, at) {
                 noted::interrupt(&mut span, at);
+                let span = EncodedSpan::of(&span, &Limits::NONE);
                 if child.sampled { self.processor.push(&span) } else { self.keep(&span) }
             }
             return Err(None);
@@ -177,7 +181,7 @@ impl RequestSpans {
         if child.sampled {
             // At once, because the queue is in the recorder and the worker may die at any moment.
             child.recording.export(at, &self.processor);
-        } else if let Some(span) = child.recording.end(at) {
+        } else if let Some(span) = child.recording.end(at, &self.processor) {
             self.keep(&span);
         }
     }
@@ -187,20 +191,12 @@ impl RequestSpans {
     }
 
     /// Takes an unsampled span that has ended.
-    fn keep(&self, span: &SpanData) {
-        let limit = self.processor.value_limit();
-        let mut bytes = Scratch::take();
-        codec::encode_scope(&span.instrumentation_scope, &mut bytes);
-        let scope_len = bytes.len();
-        codec::encode_span(span, limit, &mut bytes);
-        if FRAMING + bytes.len() > kept::LARGEST {
-            bytes.truncate(scope_len);
-            codec::encode_span(span, Some(limit.unwrap_or(SHORT_VALUE).min(SHORT_VALUE)), &mut bytes);
-        }
-        let (scope, encoded) = bytes.split_at(scope_len);
+    fn keep(&self, span: &EncodedSpan<'_>) {
+        let too_large = (span.record().len() > kept::LARGEST).then(|| span.decode()).flatten();
+        let short = too_large.map(|span| EncodedSpan::of(&span, &SHORT_VALUES));
         let mut state = self.state.lock();
         match state.unsampled {
-            Unsampled::Keep => state.kept.push(Record { scope, span: encoded }),
+            Unsampled::Keep => state.kept.push(short.as_ref().unwrap_or(span).record()),
             Unsampled::Export => {
                 drop(state);
                 self.processor.push(span);
@@ -247,11 +243,11 @@ impl RequestSpans {
         if let Some(slow) = slow {
             let mut span = noted::server_span(&slow, self.end_for_note(server.recording, at));
             span.end_time = at;
-            self.processor.push_note(&span);
+            self.processor.push_note(self.processor.resource(), &span);
         } else if server.sampled {
             server.recording.export(at, &self.processor);
         } else {
-            server.recording.end(at);
+            server.recording.discard(at);
         }
     }
 
@@ -262,7 +258,7 @@ impl RequestSpans {
         let server = state.server.take();
         drop(state);
         if let Some(server) = server {
-            server.recording.end(SystemTime::now());
+            server.recording.discard(SystemTime::now());
         }
     }
 
@@ -289,7 +285,10 @@ impl RequestSpans {
             self.export_kept(note);
         }
 
-        let export = |span: &SpanData| self.processor.encode(self.processor.resource(), span, forced);
+        let export = |span: &SpanData| match forced {
+            true => self.processor.push_note(self.processor.resource(), span),
+            false => self.processor.push(&EncodedSpan::of(span, self.processor.limits())),
+        };
         let mut open = Vec::new();
         for child in children.into_iter().flatten() {
             let Some(mut span) = self.end_for_note(child.recording, note.at) else { continue };
@@ -324,13 +323,9 @@ impl RequestSpans {
         self.processor.push_records(self.processor.resource(), &records, true);
     }
 
-    /// A note's spans are queued without the limit on values, which the note's own are exempt from.
+    /// Ends a span that a note is to change.
     fn end_for_note(&self, recording: Recording, at: SystemTime) -> Option<SpanData> {
-        let mut span = *recording.end(at)?;
-        if let Some(limit) = self.processor.value_limit() {
-            noted::cut_span(&mut span, limit);
-        }
-        Some(span)
+        recording.end(at, &self.processor)?.decode()
     }
 }
 

@@ -134,7 +134,7 @@ impl trace::Span for Span {
             Place::Alone(recording, processor) if self.context.is_sampled() => {
                 recording.export(at, &processor)
             }
-            Place::Alone(recording, _) => drop(recording.end(at)),
+            Place::Alone(recording, _) => recording.discard(at),
             Place::Child(spans, index) => {
                 // A panic closes a handler's spans on its way to the layer, before there is a note.
                 if std::thread::panicking() && request::entered().is_some_and(|it| Arc::ptr_eq(&it, &spans)) {

@@ -11,7 +11,7 @@ use opentelemetry::{
 use opentelemetry_sdk::{
     error::OTelSdkResult,
     propagation::TraceContextPropagator,
-    trace::{Sampler, SpanData, SpanExporter, SpanLimits},
+    trace::{Sampler, SpanData, SpanExporter},
 };
 
 use super::*;
@@ -40,9 +40,8 @@ impl Setup {
         let (sender, batches) = mpsc::channel();
         let processor = Processor::new(Exporter(sender)).unwrap();
         let provider = SdkTracerProvider::builder().with_span_processor(processor.clone()).build();
-        let sampling = Some(Sampling { sampler: Box::new(sampler), limits: SpanLimits::default() });
         Self(
-            Tracing::with_sampling(provider, processor, TraceContextPropagator::new(), None, sampling),
+            Tracing::with_sampler(provider, processor, TraceContextPropagator::new(), None, Some(sampler)),
             batches,
         )
     }

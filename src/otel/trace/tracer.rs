@@ -7,17 +7,22 @@ use opentelemetry::{
     trace::{self, Span as _, SpanBuilder, SpanContext, SpanKind, TraceContextExt, Tracer as _},
 };
 use opentelemetry_sdk::trace::{
-    IdGenerator, RandomIdGenerator, SamplingDecision, SdkTracer, SdkTracerProvider, ShouldSample, SpanLimits,
+    IdGenerator, RandomIdGenerator, Sampler, SamplingDecision, SdkTracer, SdkTracerProvider, ShouldSample,
 };
 
 use super::{
     Span,
-    recording::{Change, Open, Opening, Recording},
+    recording::{self, Change, Open, Recording},
     request,
     request_spans::RequestSpans,
     span::Role,
 };
-use crate::otel::{Processor, export};
+use crate::otel::{
+    Processor,
+    codec::{self, EncodedSpan},
+    conventions::{Description, IDENTITY_KEYS},
+    export,
+};
 
 thread_local! {
     /// The request whose server span is to stand for the next span that is built on this thread.
@@ -31,76 +36,72 @@ impl trace::TracerProvider for Provider {
     type Tracer = Tracer;
 
     fn tracer_with_scope(&self, scope: InstrumentationScope) -> Tracer {
-        let sdk = self.0.tracer_with_scope(scope.clone());
-        Tracer { sdk, scope, sampling: None, processor: self.1.clone() }
+        let encoded = codec::encode_scope(&scope).into();
+        Tracer {
+            sdk: self.0.tracer_with_scope(scope),
+            scope: encoded,
+            sampler: None,
+            processor: self.1.clone(),
+        }
     }
-}
-
-/// The settings of a provider whose only processor is ours. With them a tracer can do without the SDK's
-/// spans, which cannot be read while they are open and keep nothing when they are unsampled.
-#[derive(Debug)]
-pub(super) struct Sampling {
-    pub(super) sampler: Box<dyn ShouldSample>,
-    pub(super) limits: SpanLimits,
 }
 
 /// A tracer whose spans can be exported while they are open; see [`Telemetry::tracer`](crate::otel::Telemetry::tracer).
 #[derive(Clone, Debug)]
 pub struct Tracer {
     sdk: SdkTracer,
-    scope: InstrumentationScope,
-    sampling: Option<Arc<Sampling>>,
+    /// Encoded.
+    scope: Arc<[u8]>,
+    /// The sampler of a provider whose only processor is ours. With it the tracer can do without the SDK's spans,
+    /// which cannot be read while they are open and keep nothing when they are unsampled.
+    sampler: Option<Sampler>,
     processor: Processor,
 }
 
 /// What a span is to a request.
 #[derive(Clone, Copy)]
-pub(super) enum Purpose {
-    /// The span's record leaves out this many of its first attributes, which the request's own record has.
-    Server {
-        recorded_elsewhere: usize,
-    },
+pub(super) enum Purpose<'a> {
+    /// With what describes it beside its builder, unless other instrumentation has started it.
+    Server(Option<&'a Description<'a>>),
     Child,
     None,
 }
 
-impl Purpose {
+impl Purpose<'_> {
     /// Whether the span has its data even if it is not sampled. A child that the sampler drops from a
     /// sampled trace is not wanted in a note either.
     fn is_kept(self, parent: &SpanContext) -> bool {
         match self {
-            Self::Server { .. } => true,
+            Self::Server(_) => true,
             Self::Child => !parent.is_sampled(),
             Self::None => false,
         }
     }
 
-    /// How many attributes its record skips, if it goes in the recorder when it is sampled.
-    fn recorded_from(self) -> Option<usize> {
+    /// If the span goes in the recorder when it is sampled: the keys that the request's own record has too.
+    fn recorded_beside(self) -> Option<&'static [&'static str]> {
         match self {
-            Self::Server { recorded_elsewhere } => Some(recorded_elsewhere),
-            Self::Child => Some(0),
+            Self::Server(Some(_)) => Some(&IDENTITY_KEYS),
+            Self::Server(None) | Self::Child => Some(&[]),
             Self::None => None,
         }
     }
 }
 
 impl Tracer {
-    pub(super) fn with_sampling(self, sampling: Option<Sampling>) -> Self {
-        Self { sampling: sampling.map(Arc::new), ..self }
+    pub(super) fn with_sampler(self, sampler: Option<Sampler>) -> Self {
+        Self { sampler, ..self }
     }
 
     /// Asks the sampler, and starts the span.
     #[inline(always)]
     pub(super) fn begin(
         &self,
-        mut builder: SpanBuilder,
+        builder: SpanBuilder,
         parent: &Context,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
     ) -> (SpanContext, Option<Open>) {
-        let Some(Sampling { sampler, limits }) = self.sampling.as_deref() else {
-            return self.begin_in_sdk(builder, parent, purpose);
-        };
+        let Some(sampler) = &self.sampler else { return self.begin_in_sdk(builder, parent, purpose) };
         if parent.is_telemetry_suppressed() {
             return (SpanContext::NONE, None);
         }
@@ -108,64 +109,70 @@ impl Tracer {
         let above = Some(parent_span.span_context()).filter(|it| it.is_valid()).unwrap_or(&no_parent);
         let random = RandomIdGenerator::default();
         let trace_id = if above.is_valid() { above.trace_id() } else { random.new_trace_id() };
-        let result = sampler.should_sample(
-            Some(parent),
-            trace_id,
-            &builder.name,
-            builder.span_kind.as_ref().unwrap_or(&SpanKind::Internal),
-            builder.attributes.as_deref().unwrap_or_default(),
-            builder.links.as_deref().unwrap_or_default(),
-        );
-        if !result.attributes.is_empty() {
-            builder.attributes.get_or_insert_default().extend(result.attributes);
-        }
+        // The samplers that the variables can name go by the parent and the trace id alone, and add no attributes.
+        let result = sampler.should_sample(Some(parent), trace_id, "", &SpanKind::Internal, &[], &[]);
         let sampled = result.decision == SamplingDecision::RecordAndSample;
         let flags = above.trace_flags().with_sampled(sampled);
         let context = SpanContext::new(trace_id, random.new_span_id(), flags, false, result.trace_state);
         if !sampled && !purpose.is_kept(above) {
             return (context, None);
         }
-        let recording = Recording::own(builder, &context, above, &self.scope, *limits);
-        let skipped = purpose.recorded_from().filter(|_| sampled);
-        let record = skipped.and_then(|skipped| recording.record(skipped, &self.processor));
-        (context, Some(Open { recording, sampled, record }))
+        let mut span = self.encode(&builder);
+        if let Purpose::Server(Some(description)) = purpose {
+            description.add_attributes(&mut span);
+        }
+        span.set_ids(&context, true, above.span_id(), above.is_remote());
+        let beside = purpose.recorded_beside().filter(|_| sampled && self.processor.records());
+        let record = beside.and_then(|keys| recording::record(&span, keys));
+        (context, Some(Open { recording: Recording::Own(span), sampled, record }))
     }
 
-    /// The SDK takes the builder and gives nothing of it back, so what may be needed is made beforehand.
+    /// The SDK takes the builder and gives nothing of it back, so what may be needed is encoded beforehand.
     fn begin_in_sdk(
         &self,
-        builder: SpanBuilder,
+        mut builder: SpanBuilder,
         parent: &Context,
-        purpose: Purpose,
+        purpose: Purpose<'_>,
     ) -> (SpanContext, Option<Open>) {
+        if let Purpose::Server(Some(description)) = purpose {
+            description.add_attributes(builder.attributes.get_or_insert_default());
+        }
         let parent_span = parent.span();
         let above = parent_span.span_context();
-        let copy = purpose.is_kept(above).then(|| builder.clone());
-        let skipped = purpose.recorded_from().filter(|_| self.processor.records());
-        let opening = skipped.filter(|_| copy.is_none()).map(|skipped| self.opening(&builder, skipped));
+        let (is_kept, beside) =
+            (purpose.is_kept(above), purpose.recorded_beside().filter(|_| self.processor.records()));
+        let mut copy = (is_kept || beside.is_some()).then(|| self.encode(&builder));
 
         let span = self.sdk.build_with_context(builder, parent);
         let context = span.span_context().clone();
         let sampled = context.is_sampled();
-        let record = skipped.filter(|_| sampled).and_then(|skipped| {
-            let mut opening = opening.or_else(|| Some(self.opening(copy.as_ref()?, skipped)))?;
-            opening.record(&context, above.span_id(), above.is_remote())
-        });
+        if let Some(copy) = &mut copy {
+            copy.set_ids(&context, true, above.span_id(), above.is_remote());
+        }
+        let record = beside.filter(|_| sampled).and_then(|keys| recording::record(copy.as_ref()?, keys));
         let recording = match copy {
             _ if span.is_recording() => Recording::Sdk(Box::new(span)),
-            Some(copy) if context.is_valid() => {
-                Recording::own(copy, &context, above, &self.scope, SpanLimits::default())
-            }
+            Some(copy) if is_kept && context.is_valid() => Recording::Own(copy),
             _ => return (context, None),
         };
         (context, Some(Open { recording, sampled, record }))
     }
 
-    fn opening(&self, builder: &SpanBuilder, skipped: usize) -> Opening {
-        let kind = builder.span_kind.as_ref().unwrap_or(&SpanKind::Internal);
+    #[inline]
+    fn encode(&self, builder: &SpanBuilder) -> EncodedSpan<'static> {
+        let kind = builder.span_kind.clone().unwrap_or(SpanKind::Internal);
         let start = builder.start_time.unwrap_or_else(SystemTime::now);
-        let attributes = builder.attributes.as_ref().and_then(|all| all.get(skipped..)).unwrap_or_default();
-        Opening::new(&self.scope, &builder.name, kind, start, attributes, &self.processor)
+        let mut span = EncodedSpan::new(&self.scope, &builder.name, kind, start, self.processor.limits());
+        for attribute in builder.attributes.as_deref().unwrap_or_default() {
+            span.set_attribute(attribute);
+        }
+        for event in builder.events.as_deref().unwrap_or_default() {
+            span.add_event(event);
+        }
+        for link in builder.links.as_deref().unwrap_or_default() {
+            span.add_link(link);
+        }
+        span
     }
 
     /// A server span of other instrumentation.
@@ -180,7 +187,7 @@ impl Tracer {
             return Span::server(spans, Role::Guest);
         }
         // Outside, it keeps its span, and the layer adopts that.
-        let (context, server) = self.begin(builder, parent, Purpose::Server { recorded_elsewhere: 0 });
+        let (context, server) = self.begin(builder, parent, Purpose::Server(None));
         let parent = parent.span().span_context().span_id();
         let spans = RequestSpans::new(context, parent, server, Cow::Owned(self.processor.clone()), false);
         spans.offer();

@@ -13,6 +13,7 @@ use crate::{
     lifecycle::Event,
     note::{Cause, Note, reporter, stack::Capture},
     recorder,
+    request::blocking::RouteSet,
     request::{blocking::MOST_BLOCKED, group::RequestGroup, table},
     sys::{snapshot::ThreadId, threads},
     util::{
@@ -64,8 +65,8 @@ impl Heartbeat {
         self.check_at
     }
 
-    pub(super) fn hands_over(&self) -> bool {
-        self.health.hands_over
+    pub(super) fn handed_over(&self) -> RouteSet {
+        self.health.handed_over
     }
 
     /// False once the group is gone.
@@ -89,7 +90,8 @@ impl Heartbeat {
             group.leave_free_slots();
         }
         let beat_period = (stuck_timeout / 5).clamp(10 * MILLISECOND, SECOND);
-        let period = if self.health.busy || self.health.hands_over { BUSY_PERIOD } else { IDLE_PERIOD };
+        let period =
+            if self.health.busy || !self.health.handed_over.is_empty() { BUSY_PERIOD } else { IDLE_PERIOD };
         // On a grid, so that one wake-up serves the workers of many layers.
         self.check_at = (now + 1).next_multiple_of(period.min(beat_period));
         if now >= self.beat_at {

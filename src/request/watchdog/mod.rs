@@ -15,7 +15,15 @@ use std::{
 };
 
 use self::{heartbeat::Heartbeat, sightings::Sightings};
-use super::{RequestHandle, blocking, group::RequestGroup, panic, sampling::SAMPLER, state::TICK, table};
+use super::{
+    RequestHandle,
+    blocking::{self, RouteSet},
+    group::RequestGroup,
+    panic,
+    sampling::SAMPLER,
+    state::TICK,
+    table,
+};
 use crate::{
     note::reporter,
     util::{
@@ -77,7 +85,9 @@ fn run() {
         let next_tick = round.sightings.look(round.now);
         heartbeats.extend(ARRIVALS.lock().drain(..).map(Heartbeat::new));
         heartbeats.retain_mut(|heartbeat| heartbeat.check(&round));
-        blocking::set_active(heartbeats.iter().any(Heartbeat::hands_over));
+        blocking::set_active(
+            heartbeats.iter().map(Heartbeat::handed_over).fold(RouteSet::default(), RouteSet::union),
+        );
         let next = heartbeats.iter().map(Heartbeat::due).fold(next_tick, Nanos::min);
         planned = table::visit_due(round.now, next, |slot| visit::visit(slot, &round));
 

@@ -6,7 +6,10 @@ use tokio::{runtime::Handle, task::JoinHandle};
 
 use super::Round;
 use crate::{
-    request::{blocking, group::RequestGroup},
+    request::{
+        blocking::{self, RouteSet},
+        group::RequestGroup,
+    },
     util::clock::{MILLISECOND, NEVER, Nanos, SECOND},
 };
 
@@ -23,8 +26,8 @@ pub(super) struct Health {
     pub(super) silent_for: Nanos,
     /// For how long all of its threads but the reserve have stood still.
     pub(super) on_reserve_for: Nanos,
-    /// Some polls go through `block_in_place`.
-    pub(super) hands_over: bool,
+    /// The routes whose polls go through `block_in_place`.
+    pub(super) handed_over: RouteSet,
 }
 
 #[derive(Debug, Default)]
@@ -68,16 +71,14 @@ impl RuntimeMonitor {
 
         // Before the reserve is released, so that it is not lost to the next poll that blocks.
         let every_route = lost > 0 || self.reserve_in_use.is_some();
-        let hands_over = group.blocking().update(round.sightings.blocked_routes(group), every_route, now);
-        if hands_over {
-            blocking::set_active(true);
-        }
+        let handed_over = group.blocking().update(round.sightings.blocked_routes(group), every_route, now);
+        blocking::add_active(handed_over);
         match (reserve, self.reserve_in_use) {
             (Some(reserve), Some((_, needed_at))) if now - needed_at < CALM => reserve.release(),
             (Some(reserve), _) => reserve.park(runtime),
             (None, _) => {}
         }
-        Health { busy, silent_for, on_reserve_for, hands_over }
+        Health { busy, silent_for, on_reserve_for, handed_over }
     }
 
     /// Returns how many threads are not parked.

@@ -1,11 +1,11 @@
 //! A connection's task.
 
+mod protocol;
 pub(super) mod relay;
+mod requests;
 mod waiting;
 
 use std::{
-    cell::RefCell,
-    convert::Infallible,
     future::poll_fn,
     io,
     net::SocketAddr,
@@ -16,24 +16,17 @@ use std::{
     time::Duration,
 };
 
-use axum::{Router, body::Body, extract::ConnectInfo};
-use http::{Request, Response, StatusCode};
-use hyper::body::{Body as _, Incoming};
-use hyper_util::{rt::TokioIo, server::conn::auto};
+use axum::Router;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     task::unconstrained,
 };
-use tower_service::Service;
 
-use self::waiting::Connections;
+use self::{protocol::Http, requests::Requests, waiting::Connections};
 use super::{
     closing::{Decision, Drain, Limits},
     conn_state::{ConnState, Connection, linger},
-    detached::Streams,
-    exchange::{Exchange, upload::Upload},
-    response::{Responding, Sending},
-    routes::{ConnectionRoutes, Dispatch, Routes},
+    routes::Routes,
     task,
 };
 use crate::{
@@ -45,12 +38,6 @@ use crate::{
         socket::{Listener, Stream},
     },
 };
-
-/// The largest request head. A larger one is answered 431.
-const LARGEST_HEAD: usize = 64 << 10;
-/// The most requests at once on an HTTP/2 connection. A gRPC client puts all its calls on one, and hyper's
-/// default of 200 would make the next wait where no deadline sees it.
-const MOST_STREAMS: u32 = 10_000;
 
 type Task = Pin<Box<dyn Future<Output = ()> + Send>>;
 
@@ -83,27 +70,19 @@ pub(super) struct Shared {
     router: Router,
     routes: Arc<Routes>,
     wrap: Option<Wrap>,
-    http: auto::Builder<Streams>,
     limits: Limits,
     connections: Arc<Connections>,
 }
 
 impl Shared {
     pub(super) fn new(group: Arc<RequestGroup>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
-        let mut http = auto::Builder::new(Streams);
-        // hyper's own header timeout sets a timer for each request, and also closes idle connections.
-        http.http1().header_read_timeout(None).max_buf_size(LARGEST_HEAD);
-        http.http2()
-            .enable_connect_protocol()
-            .max_header_list_size(LARGEST_HEAD as u32)
-            .max_concurrent_streams(MOST_STREAMS);
         let limits = Limits {
             header: clock::limit(group.settings().header_timeout),
             idle: clock::limit(group.settings().idle_timeout),
         };
         linger::start();
         let connections = Connections::new(&group, wrap.is_some(), routes.layer().fixed_response());
-        Self { group, router, routes: Arc::new(routes), wrap, http, limits, connections }
+        Self { group, router, routes: Arc::new(routes), wrap, limits, connections }
     }
 
     /// While the result is held, a drain that is cut also answers the requests in the backlog of `listener`.
@@ -133,16 +112,9 @@ async fn serve(
     conn: Arc<ConnState>,
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) {
-    let requests = Requests {
-        router: RefCell::new(shared.router.clone()),
-        routes: Arc::new(shared.routes.clone()),
-        conn: conn.clone(),
-        #[cfg(feature = "grpc")]
-        local_address: std::cell::OnceCell::new(),
-    };
     {
-        let http = pin!(shared.http.serve_connection_with_upgrades(TokioIo::new(io), requests));
-        drive(&conn, shared.limits, http, |http| http.graceful_shutdown()).await;
+        let requests = Requests::new(shared.router.clone(), shared.routes.clone(), conn.clone());
+        drive(&conn, shared.limits, pin!(Http::new(io, requests)), Http::shut_down).await;
     }
     conn.leave_http();
 }
@@ -213,62 +185,4 @@ async fn drive<F: Future>(
         Poll::Pending
     })
     .await
-}
-
-struct Requests {
-    /// A clone of the router for each connection, because calling it takes `&mut`.
-    router: RefCell<Router>,
-    routes: ConnectionRoutes,
-    conn: Arc<ConnState>,
-    #[cfg(feature = "grpc")]
-    local_address: std::cell::OnceCell<Option<SocketAddr>>,
-}
-
-impl Requests {
-    /// Where tonic's `Request::remote_addr` and `local_addr` look.
-    #[cfg(feature = "grpc")]
-    fn add_tonic_addresses(&self, request: &mut Request<Incoming>, remote_addr: SocketAddr) {
-        use crate::request::reply::Protocol;
-
-        if request.method() == http::Method::POST && Protocol::of_headers(request.headers()) != Protocol::Http
-        {
-            let ask = || rustix::net::getsockname(self.conn.socket().fd()?).ok()?.try_into().ok();
-            let (local_addr, remote_addr) = (*self.local_address.get_or_init(ask), Some(remote_addr));
-            request
-                .extensions_mut()
-                .insert(tonic::transport::server::TcpConnectInfo { local_addr, remote_addr });
-        }
-    }
-}
-
-/// hyper's limit for HTTP/1 lets through what arrives in the same read as the limit is passed.
-fn is_too_large(request: &Request<Incoming>) -> bool {
-    let fields = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len() + 4);
-    fields.sum::<usize>() + request.uri().path_and_query().map_or(0, |it| it.as_str().len()) > LARGEST_HEAD
-}
-
-impl hyper::service::Service<Request<Incoming>> for Requests {
-    type Response = Response<Sending>;
-    type Error = Infallible;
-    type Future = Responding;
-
-    #[inline]
-    fn call(&self, mut request: Request<Incoming>) -> Responding {
-        let open = Exchange::begin(&self.conn, &request);
-        if !open.is_http2() && is_too_large(&request) {
-            return Responding::refusal(StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE, open);
-        }
-        if let Some(address) = self.conn.peer().address {
-            request.extensions_mut().insert(ConnectInfo(address));
-            #[cfg(feature = "grpc")]
-            self.add_tonic_addresses(&mut request, address);
-        }
-        let responder = Arc::<Exchange>::clone(&open);
-        request.extensions_mut().insert(Dispatch { routes: self.routes.clone(), responder });
-        // An empty body needs no box, and on HTTP/2 no lock that the connection shares.
-        let request = request.map(|body| {
-            if body.is_end_stream() { Body::empty() } else { Body::new(Upload::new(&open, body)) }
-        });
-        Responding::new(self.router.borrow_mut().call(request), open)
-    }
 }

@@ -12,7 +12,6 @@ use std::{
 };
 
 use axum::body::Body;
-use pin_project::{pin_project, pinned_drop};
 use tokio::task::JoinHandle;
 
 use super::{
@@ -25,18 +24,16 @@ use crate::{
     request::reply::{Protocol, Verdict},
 };
 
-#[pin_project(PinnedDrop)]
 pub(super) struct DetachedHandler {
     /// `None` once it has answered.
-    #[pin]
-    handler: Option<Handler>,
+    handler: Option<Box<Handler>>,
     exchange: Arc<Exchange>,
     /// The HTTP/2 stream, once the handler can no longer block it.
     stream: Option<StreamFuture>,
 }
 
 impl DetachedHandler {
-    pub(super) fn new(handler: Handler, exchange: Arc<Exchange>) -> Self {
+    pub(super) fn new(handler: Box<Handler>, exchange: Arc<Exchange>) -> Self {
         Self { handler: Some(handler), exchange, stream: None }
     }
 }
@@ -45,13 +42,13 @@ impl Future for DetachedHandler {
     type Output = ();
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let mut this = self.project();
+        let this = self.get_mut();
         this.exchange.set_started();
         if let Some(Poll::Ready(Ok(response))) =
-            this.handler.as_mut().as_pin_mut().map(|handler| handler.poll(cx))
+            this.handler.as_mut().map(|handler| Pin::new(handler).poll(cx))
         {
-            this.handler.set(None);
-            *this.stream = this.exchange.leave(response);
+            this.handler = None;
+            this.stream = this.exchange.leave(response);
         }
         if this.handler.is_none() {
             return this.stream.as_mut().map_or(Poll::Ready(()), |stream| stream.as_mut().poll(cx));
@@ -67,9 +64,8 @@ impl Future for DetachedHandler {
     }
 }
 
-#[pinned_drop]
-impl PinnedDrop for DetachedHandler {
-    fn drop(self: Pin<&mut Self>) {
+impl Drop for DetachedHandler {
+    fn drop(&mut self) {
         // The stream holds its exchange, so it must not stay there.
         if self.stream.is_none() {
             drop(self.exchange.take_stream());
@@ -83,7 +79,6 @@ impl PinnedDrop for DetachedHandler {
     }
 }
 
-#[allow(clippy::large_enum_variant, reason = "there is one for each thread")]
 enum Offer {
     None,
     /// An HTTP/2 stream's task is in its first poll, and would run the stream's handler.

@@ -8,9 +8,9 @@ use std::{
     time::SystemTime,
 };
 
-use axum::{body::Body, response::IntoResponse};
+use axum::body::Body;
 use bytes::{Buf, Bytes};
-use http::{Response, StatusCode, header};
+use http::{Response, header};
 use http_body::{Frame, SizeHint};
 use tokio::task::JoinHandle;
 
@@ -43,11 +43,6 @@ impl Responding {
     pub(super) fn new(handler: Handler, open: OpenExchange) -> Self {
         Self { handler: HandlerSite::Here(Box::new(handler)), open: Some(open) }
     }
-
-    pub(super) fn refusal(status: StatusCode, open: OpenExchange) -> Self {
-        open.leave(status.into_response());
-        Self { handler: HandlerSite::Detached { _task: None }, open: Some(open) }
-    }
 }
 
 impl Future for Responding {
@@ -63,7 +58,7 @@ impl Future for Responding {
                 std::mem::replace(&mut this.handler, HandlerSite::Detached { _task: None })
         {
             this.handler = HandlerSite::Detached {
-                _task: DetachedHandler::new(*handler, Arc::clone(exchange)).start().map(Task),
+                _task: DetachedHandler::new(handler, Arc::clone(exchange)).start().map(Task),
             };
         }
         let Ok(mut response) = match &mut this.handler {

@@ -12,6 +12,8 @@ use crate::{
 };
 
 const GRPC: &[(&str, &str)] = &[("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")];
+/// At a million spans a second, neither side keeps up in batches of 512.
+const LARGE_BATCHES: &[(&str, &str)] = &[("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "8192")];
 /// The usual stack has one process whatever this says.
 const WORKERS: &[(&str, &str)] = &[("LASTWORDS_WORKERS", "8")];
 
@@ -30,7 +32,7 @@ pub fn run(options: &Options) -> Result<()> {
         ("1 span, 1% sampled", 1, 0.01, &[], 0.33),
         ("10 spans, all sampled", 10, 1.0, &[], 0.5),
         ("10 spans, 1% sampled", 10, 0.01, &[], 0.6),
-        ("1,000 spans, all sampled", 1000, 1.0, &[], 0.5),
+        ("1,000 spans, all sampled", 1000, 1.0, LARGE_BATCHES, 0.5),
         ("1,000 spans, 1% sampled", 1000, 0.01, &[], 0.6),
         ("10 spans over gRPC", 10, 1.0, GRPC, 0.5),
         ("10 spans, 8 workers", 10, 1.0, WORKERS, 0.5),

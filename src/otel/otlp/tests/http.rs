@@ -173,12 +173,10 @@ fn one_span() -> Bytes {
     };
 
     let span = noted::server_span(&Note::new(Cause::Stuck, None, Duration::ZERO), None);
-    let (mut scope, mut encoded) = (Vec::new(), Vec::new());
-    codec::encode_scope(&span.instrumentation_scope, &mut scope);
-    codec::encode_span(&span, None, &mut encoded);
+    let encoded = codec::EncodedSpan::of(&span, &codec::Limits::NONE);
     codec::encode_request(
         &codec::encode_resource(&Resource::builder().build()),
-        [(&*scope, &*encoded)].into_iter(),
+        [(encoded.record().scope, encoded.record().span)].into_iter(),
     )
 }
 

@@ -13,7 +13,7 @@ use bytes::Bytes;
 use http::{Method, Request, Response, Version, header};
 use rustix::{io::Errno, net::RecvFlags};
 
-use super::LARGEST_HEAD;
+use super::protocol::LARGEST_HEAD;
 use crate::{
     request::{
         group::RequestGroup,
