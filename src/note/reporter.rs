@@ -4,7 +4,7 @@ use std::{
     iter,
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
-        LazyLock, Once,
+        Arc, LazyLock,
         atomic::{AtomicU64, Ordering},
         mpsc,
     },
@@ -12,7 +12,7 @@ use std::{
     time::Duration,
 };
 
-use super::stack::Symbols;
+use super::stack::{Position, Symbols};
 use crate::util::{
     clock::{self, MILLISECOND, Nanos},
     sync,
@@ -21,6 +21,7 @@ use crate::util::{
 const REST: Duration = Duration::from_millis(2);
 /// The longest that notes wait for a crowd of requests to be answered first.
 const GIVE_WAY: Nanos = 200 * MILLISECOND;
+const WARMING_GAP: Nanos = 500 * MILLISECOND;
 
 /// Relaxed: a hint.
 static CROWDED_UNTIL: AtomicU64 = AtomicU64::new(0);
@@ -72,10 +73,17 @@ pub(crate) fn give_way(until: Nanos) {
     CROWDED_UNTIL.store(until, Ordering::Relaxed);
 }
 
-/// Reads the program's debug information ahead of the first note. A worker that is never slow never does.
-pub(crate) fn warm() {
-    static WARMED: Once = Once::new();
-    WARMED.call_once(|| run(|symbols| symbols.warm()));
+/// Symbolizes where a request is, ahead of the note that it is likely to get. A worker that is never slow
+/// never reads its debug information.
+pub(crate) fn warm(position: Option<&Arc<Position>>) {
+    /// Relaxed: a hint.
+    static NEXT_AT: AtomicU64 = AtomicU64::new(0);
+    let now = clock::now();
+    if now >= NEXT_AT.load(Ordering::Relaxed) {
+        NEXT_AT.store(now + WARMING_GAP, Ordering::Relaxed);
+        let likely = position.map(|position| position.stacks().to_vec()).unwrap_or_default();
+        run(|symbols| symbols.warm(likely));
+    }
 }
 
 #[cfg(test)]

@@ -159,7 +159,13 @@ impl Entry {
             None => self.waker = Some(waker.clone()),
         }
         self.wakes = self.wakes.saturating_add(u32::from(!probed));
-        self.handle(Event::Pending) == Action::None
+        // Until the drain cuts it, a task has no time that the clock could pass.
+        let now = if self.state.kind().is_task() && self.state.deadline() == NEVER {
+            0
+        } else {
+            self.group().now()
+        };
+        self.handle_at(Event::Pending, now) == Action::None
     }
 
     pub(super) fn take_waker(&mut self) -> Option<Waker> {

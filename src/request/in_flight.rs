@@ -98,7 +98,7 @@ impl InFlight {
         self.run_here(true, work)
     }
 
-    #[inline]
+    #[inline(always)]
     fn run_here<T>(&self, off_runtime: bool, work: impl FnOnce() -> T) -> thread::Result<T> {
         let running = Running::enter(self.slot, off_runtime);
         // Unwind safety: after a panic the application's future is only dropped.

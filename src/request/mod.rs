@@ -41,6 +41,8 @@ pub(crate) use self::{
 /// A server's way to answer a request whose own thread cannot. None of these may block.
 pub(crate) trait Responder: Send + Sync {
     fn peer(&self) -> &Peer;
+    /// A poll of the request has outlasted a tick, so its connection must not wait for that poll's end.
+    fn found_long_poll(&self) {}
     /// Sends `response`, unless another has been begun.
     fn answer(&self, response: Response<Bytes>);
     /// Closes the connection if no thread has been free to send that response.

@@ -106,23 +106,28 @@ pub(crate) fn start(how: Started, started_at: &'static Location<'static>) -> Opt
     };
     let inherited = RequestHandle::innermost().and_then(|parent| {
         parent.with(|entry| {
-            let above = entry.links().task();
+            let (slot, above) = (table::take(Usage::Tasks), entry.links().task().map(|above| above.root));
             task.parent = Some(parent.id());
-            task.root = above.and_then(|above| above.root).or(Some((parent, above.is_none())));
+            task.root = above.flatten().or(Some((parent, above.is_none())));
             task.origin = entry.links().origin().cloned();
-            entry.group().clone()
+            // Most parents are their own root, and are then locked only once.
+            if above.flatten().is_none() {
+                entry.links_mut().add(RequestHandle::of(slot));
+            }
+            (entry.group().clone(), slot, above.flatten())
         })
     });
-    let group = inherited.or_else(|| DEFAULT_GROUP.lock().upgrade())?;
+    let (group, slot, further_root) = inherited.or_else(|| {
+        let group = DEFAULT_GROUP.lock().upgrade()?;
+        Some((group, table::take(Usage::Tasks), None))
+    })?;
 
-    let root = task.root;
-    let holds_drain = task.spawned && root.is_some_and(|(_, is_request)| is_request);
+    let holds_drain = task.spawned && task.root.is_some_and(|(_, is_request)| is_request);
     let terms = Terms::unlimited(if holds_drain { Kind::Spawned } else { Kind::Task }, group.now());
-    let slot = table::take(Usage::Tasks);
     slot.with(|entry| {
         entry.start_task(&group, terms, TaskLinks { task: Some(task), descendants: Vec::new() })
     });
-    if let Some((root, _)) = root {
+    if let Some((root, _)) = further_root {
         root.with(|entry| entry.links_mut().add(RequestHandle::of(slot)));
     }
     Some(InFlight::of_task(slot))

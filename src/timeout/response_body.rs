@@ -6,7 +6,8 @@
 use std::{
     any::Any,
     fmt::Display,
-    io, mem,
+    io,
+    mem::{self, ManuallyDrop},
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -191,13 +192,15 @@ impl<B: Erased> Body for Watched<B> {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<B::Error> {
         let this = self.get_mut();
         let Some(in_flight) = &mut this.in_flight else { return Pin::new(&mut this.inner).poll_frame(cx) };
-        // A frame is large, and would be copied at each step if it were the poll's result.
-        let mut polled = Poll::Pending;
+        // A frame is large. As the poll's result, or in the place of a value that needs dropping, it would be copied.
+        let mut polled = ManuallyDrop::new(Poll::Pending);
         let poll = |cx: &mut Context<'_>| {
-            polled = Pin::new(&mut this.inner).poll_frame(cx);
+            polled = ManuallyDrop::new(Pin::new(&mut this.inner).poll_frame(cx));
             if polled.is_ready() { Poll::Ready(()) } else { Poll::Pending }
         };
-        let (Ok(()), Poll::Ready(frame)) = (ready!(in_flight.poll(cx, poll)), &polled) else {
+        let ran = ready!(in_flight.poll(cx, poll));
+        let polled = ManuallyDrop::into_inner(polled);
+        let (Ok(()), Poll::Ready(frame)) = (ran, &polled) else {
             let failed = this.in_flight.take().expect("it was just polled");
             return this.break_off(failed);
         };

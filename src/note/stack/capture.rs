@@ -73,7 +73,7 @@ impl Position {
         self.stacks().first().map(Vec::as_slice)
     }
 
-    pub(super) fn stacks(&self) -> &[Vec<usize>] {
+    pub(crate) fn stacks(&self) -> &[Vec<usize>] {
         match self {
             Self::Awaiting(stacks) => stacks,
             Self::Blocked { stack, .. } => std::slice::from_ref(stack),

@@ -5,7 +5,7 @@ use std::{
     path::PathBuf,
     sync::mpsc::{self, RecvTimeoutError},
     thread,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use super::symbols::{self, Index};
@@ -16,8 +16,11 @@ use crate::{
 
 /// How often a wait checks whether it may go on.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
-/// The debug information's memory is given back when no note has needed it for this long.
-const IDLE: Duration = Duration::from_secs(30);
+/// The debug information's memory is given back when it has not been needed for this many times as long as
+/// its use took, within these bounds. So reading it again and again takes a small share of a processor.
+const IDLE_FACTOR: u32 = 10;
+const SHORTEST_IDLE: Duration = Duration::from_secs(1);
+const LONGEST_IDLE: Duration = Duration::from_secs(30);
 
 type Question = (Vec<Vec<usize>>, mpsc::Sender<Vec<Vec<Frame>>>);
 
@@ -64,10 +67,13 @@ impl Symbols {
         symbols::has_line_tables()
     }
 
-    /// Starts the slow part of the first symbolizing ahead of need.
-    pub(crate) fn warm(&mut self) {
-        // Only the first frame is one that a task's stack will have too.
-        self.ask(vec![unwind::here().into_iter().take(1).collect()]);
+    /// Starts the slow part of symbolizing ahead of need, for the stacks that are likely to be asked for.
+    pub(crate) fn warm(&mut self, mut likely: Vec<Vec<usize>>) {
+        if likely.is_empty() {
+            // Only the first frame is one that a task's stack will have too.
+            likely.push(unwind::here().into_iter().take(1).collect());
+        }
+        self.ask(likely);
     }
 
     /// The frames of each stack. They have only offsets if they are not ready when `pressed` holds.
@@ -94,13 +100,16 @@ impl Symbols {
 
 fn answer(mut index: Index, inbox: &mpsc::Receiver<Question>) {
     while let Ok(first) = inbox.recv() {
-        let mut question = Ok(first);
+        let (mut question, mut busy) = (Ok(first), Duration::ZERO);
         while let Ok((stacks, reply)) = question {
+            let began = Instant::now();
             index.load(&stacks);
             let _ = reply.send(index.frames(&stacks));
-            question = inbox.recv_timeout(IDLE);
+            busy += began.elapsed();
+            question = inbox.recv_timeout((busy * IDLE_FACTOR).clamp(SHORTEST_IDLE, LONGEST_IDLE));
         }
-        index.unload();
-        sys::process::trim_heap();
+        if index.unload() {
+            sys::process::trim_heap();
+        }
     }
 }

@@ -82,11 +82,12 @@ impl Index {
         Loader::new(debug_file(&program)?.unwrap_or(program))
     }
 
-    pub(super) fn unload(&mut self) {
-        self.loader = None;
+    /// Says whether the debug information was loaded.
+    pub(super) fn unload(&mut self) -> bool {
         if self.known.len() > MOST_KNOWN {
             self.known = HashMap::new();
         }
+        self.loader.take().is_some()
     }
 
     /// The frames of each stack out to the layer's, inlined ones included, innermost first.

@@ -13,7 +13,7 @@ use crate::{
     util::clock::{MILLISECOND, NEVER, Nanos, SECOND},
 };
 
-/// A runtime that is silent this long gets its reserve.
+/// A runtime whose threads stand still this long gets its reserve.
 const RESERVE_AFTER: Nanos = 200 * MILLISECOND;
 /// The reserve is taken out of service again when it has not been needed for this long.
 const CALM: Nanos = SECOND;
@@ -65,7 +65,9 @@ impl RuntimeMonitor {
         let on_reserve_for = self
             .reserve_in_use
             .map_or(0, |(released_at, _)| since(self.still_since(usual_threads).max(released_at)));
-        if reserve.is_some() && (lost >= usual_threads || silent_for.max(on_reserve_for) >= RESERVE_AFTER) {
+        // A runtime that only has a long queue is silent too, and handing its polls over would lengthen that.
+        let stopped_for = silent_for.min(since(self.still_since(usual_threads + usize::from(parked))));
+        if reserve.is_some() && (lost >= usual_threads || stopped_for.max(on_reserve_for) >= RESERVE_AFTER) {
             self.reserve_in_use.get_or_insert((now, now)).1 = now;
         }
 

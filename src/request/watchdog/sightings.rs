@@ -111,14 +111,19 @@ impl Sightings {
             else {
                 continue;
             };
-            let owner = slot.with(|entry| {
+            let found = slot.with(|entry| {
                 let may_block = entry.links().task().is_some_and(|task| task.blocking);
                 (entry.is_held() && !may_block && !entry.group().follows_tokio_clock()).then(|| {
                     entry.handle_at(Event::LongPoll, now);
-                    Owner { group: Arc::downgrade(entry.group()), route: RouteKey::of(entry) }
+                    let owner = Owner { group: Arc::downgrade(entry.group()), route: RouteKey::of(entry) };
+                    (owner, entry.responder().cloned())
                 })
             });
-            self.all[index].owners.get_or_insert_default().extend(owner);
+            let Some((owner, responder)) = found else { continue };
+            self.all[index].owners.get_or_insert_default().push(owner);
+            if let Some(responder) = responder {
+                responder.found_long_poll();
+            }
         }
     }
 

@@ -111,7 +111,7 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Step {
         }
         Action::SampleDue { late } => {
             if late {
-                reporter::warm();
+                reporter::warm(entry.samples().and_then(|samples| samples.latest()));
                 group.note_is_likely();
             }
             // The cap is for the oldest requests first, and for those that have no stack at all.

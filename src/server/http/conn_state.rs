@@ -182,7 +182,13 @@ impl ConnState {
 
     #[inline]
     pub(super) fn wake_if_closing(&self) {
-        if let Some(task) = self.task.get().filter(|_| self.is_closing()) {
+        if self.is_closing() {
+            self.wake();
+        }
+    }
+
+    pub(super) fn wake(&self) {
+        if let Some(task) = self.task.get() {
             task.wake_by_ref();
         }
     }

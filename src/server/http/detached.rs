@@ -12,9 +12,11 @@ use std::{
 };
 
 use axum::body::Body;
+use pin_project::pin_project;
 use tokio::task::JoinHandle;
 
 use super::{
+    connection::relay::InStream,
     exchange::{Exchange, StreamFuture},
     routes::Handler,
     task,
@@ -114,7 +116,7 @@ pub(super) struct Streams;
 impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams {
     fn execute(&self, stream: F) {
         let mut stream: StreamFuture = Box::pin(stream);
-        task::spawn(async move {
+        let work = async move {
             let first_poll = poll_fn(|cx| {
                 OFFER.set(Offer::Open);
                 Poll::Ready((stream.as_mut().poll(cx), OFFER.replace(Offer::None)))
@@ -128,6 +130,19 @@ impl<F: Future<Output = ()> + Send + 'static> hyper::rt::Executor<F> for Streams
                 // Such as the other half of an upgraded stream.
                 (Poll::Pending, _) => stream.await,
             }
-        });
+        };
+        task::spawn(StreamTask(work));
+    }
+}
+
+#[pin_project]
+struct StreamTask<F>(#[pin] F);
+
+impl<F: Future> Future for StreamTask<F> {
+    type Output = F::Output;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let _in_stream = InStream::enter();
+        self.project().0.poll(cx)
     }
 }

@@ -252,6 +252,12 @@ impl Responder for Exchange {
         }
     }
 
+    fn found_long_poll(&self) {
+        if self.is_http2() {
+            self.conn.wake();
+        }
+    }
+
     fn close_if_unanswered(&self) {
         if matches!(*self.answer.lock(), Answer::Left(_)) {
             self.conn.take(&[]);

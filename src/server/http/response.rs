@@ -70,14 +70,13 @@ impl Future for Responding {
         };
         exchange.respond(&mut response);
         let open = this.open.take().expect("it was just borrowed");
-        Poll::Ready(Ok(response.map(|body| Sending { body, open, polled: false })))
+        Poll::Ready(Ok(response.map(|body| Sending { body, open })))
     }
 }
 
 pub(super) struct Sending {
     body: Body,
     open: OpenExchange,
-    polled: bool,
 }
 
 impl http_body::Body for Sending {
@@ -90,9 +89,8 @@ impl http_body::Body for Sending {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Chunk>, axum::Error>>> {
         let http2 = self.open.is_http2();
-        // Bytes that are there at once cannot block, and are given in the first poll.
-        if http2 && (std::mem::replace(&mut self.polled, true) || self.body.size_hint().exact().is_none()) {
-            relay::release_connection();
+        if http2 {
+            relay::before_frame();
         }
         let polled = Pin::new(&mut self.body).poll_frame(cx);
         polled.map_ok(|frame| frame.map_data(|bytes| Chunk { bytes, open: http2.then(|| self.open.clone()) }))

@@ -22,10 +22,7 @@ pub(crate) fn spawn(work: impl Future<Output = ()> + Send + 'static) -> JoinHand
     tokio::spawn(Requeued(work))
 }
 
-/// Like [`spawn`], for a task on which all requests depend.
-///
-/// A thread keeps the task that it woke last where no other can take it (tokio#4941), and may run a handler that
-/// blocks first. So each wake-up is followed by an empty task, which pushes this one out of there.
+/// Like [`spawn`], for a task on which all requests depend, and which any thread must be able to take.
 pub(super) fn spawn_vital(work: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
     spawn(async move {
         let (mut work, mut waker) = (pin!(work), None);
@@ -41,10 +38,16 @@ struct PushedOut(Waker);
 
 impl Wake for PushedOut {
     fn wake(self: Arc<Self>) {
-        self.0.wake_by_ref();
-        if let Ok(runtime) = Handle::try_current() {
-            runtime.spawn(async {});
-        }
+        wake_for_any_thread(&self.0);
+    }
+}
+
+/// A thread keeps the task that it woke last where no other can take it (tokio#4941), and may run code that
+/// blocks first. So the wake-up is followed by an empty task, which pushes this one out of there.
+pub(super) fn wake_for_any_thread(task: &Waker) {
+    task.wake_by_ref();
+    if let Ok(runtime) = Handle::try_current() {
+        runtime.spawn(async {});
     }
 }
 

@@ -70,7 +70,7 @@ fn answer(group: &RequestGroup, asks: &mpsc::Receiver<()>, answers: &watch::Send
 
 fn look(group: &RequestGroup, symbols: &mut Symbols) -> Stacks {
     let began = Instant::now();
-    symbols.warm();
+    symbols.warm(Vec::new());
 
     // Each thread that computes can take a while to give its stack.
     let (sender, other_threads) = mpsc::channel();

@@ -12,8 +12,9 @@ use crate::{
 };
 
 const GRPC: &[(&str, &str)] = &[("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")];
-/// At a million spans a second, neither side keeps up in batches of 512.
-const LARGE_BATCHES: &[(&str, &str)] = &[("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "8192")];
+/// At a million spans a second, neither side keeps up with its usual batches and room.
+const LARGE_BATCHES: &[(&str, &str)] =
+    &[("OTEL_BSP_MAX_EXPORT_BATCH_SIZE", "8192"), ("LASTWORDS_RECORDER_SIZE", "256MB")];
 /// The usual stack has one process whatever this says.
 const WORKERS: &[(&str, &str)] = &[("LASTWORDS_WORKERS", "8")];
 

@@ -1,19 +1,35 @@
 //! Keeps a connection's task from being trapped on a thread that a handler or a body in another task blocks.
 //!
 //! tokio keeps the task that a thread woke last where no other thread can take it (tokio#4941). Spawning an
-//! empty task pushes it out of there.
+//! empty task pushes it out of there, but then the connection and the stream fight over each frame. So the
+//! wake-up that a stream's task gives between two frames is held back until its poll ends. If that poll
+//! blocks, the watchdog wakes the connection.
 
 use std::{
-    cell::Cell,
+    cell::{Cell, RefCell},
     sync::Arc,
     task::{Wake, Waker},
 };
 
-use crate::request::RequestHandle;
+use crate::{
+    request::RequestHandle,
+    server::http::task,
+    util::clock::{self, MILLISECOND, Nanos},
+};
+
+/// A body that is slow to produce does not keep its connection waiting for much longer than this.
+const LONGEST_HELD: Nanos = MILLISECOND;
+
+struct Held {
+    connection: Arc<Relay>,
+    /// When the second frame was asked for.
+    since: Nanos,
+    frames: u32,
+}
 
 thread_local! {
-    /// This thread has woken a connection's task, and has not pushed it out.
-    static MAY_HOLD: Cell<bool> = const { Cell::new(false) };
+    static IN_STREAM: Cell<bool> = const { Cell::new(false) };
+    static HELD: RefCell<Option<Held>> = const { RefCell::new(None) };
 }
 
 struct Relay(Waker);
@@ -25,24 +41,56 @@ pub(super) fn waker(task: &Waker) -> Waker {
 
 impl Wake for Relay {
     fn wake(self: Arc<Self>) {
-        self.wake_by_ref();
-    }
-
-    fn wake_by_ref(self: &Arc<Self>) {
-        self.0.wake_by_ref();
-        MAY_HOLD.set(true);
         if RequestHandle::innermost().is_some() {
-            release_connection();
+            task::wake_for_any_thread(&self.0);
+        } else if !IN_STREAM.get() {
+            self.0.wake_by_ref();
+        } else if let Some(earlier) = HELD.replace(Some(Held { connection: self, since: 0, frames: 0 })) {
+            task::wake_for_any_thread(&earlier.connection.0);
         }
     }
 }
 
-/// To be called before code that may block.
+/// Lasts for one poll of an HTTP/2 stream's task.
+pub(in crate::server::http) struct InStream(());
+
+impl InStream {
+    #[inline]
+    pub(in crate::server::http) fn enter() -> Self {
+        IN_STREAM.set(true);
+        Self(())
+    }
+}
+
+impl Drop for InStream {
+    #[inline]
+    fn drop(&mut self) {
+        IN_STREAM.set(false);
+        if let Some(held) = HELD.take() {
+            held.connection.0.wake_by_ref();
+        }
+    }
+}
+
+/// To be called before a body is asked for a frame.
 #[inline]
-pub(in crate::server::http) fn release_connection() {
-    if MAY_HOLD.replace(false)
-        && let Ok(runtime) = tokio::runtime::Handle::try_current()
-    {
-        runtime.spawn(async {});
+pub(in crate::server::http) fn before_frame() {
+    let overdue = HELD.with_borrow_mut(|held| held.take_if(Held::is_overdue));
+    if let Some(held) = overdue {
+        task::wake_for_any_thread(&held.connection.0);
+    }
+}
+
+impl Held {
+    /// Counts a frame. The clock is read ever more rarely, because that costs as much as a small frame.
+    #[inline]
+    fn is_overdue(&mut self) -> bool {
+        self.frames += 1;
+        match self.frames {
+            2 => self.since = clock::now(),
+            3.. if (self.frames - 2).is_power_of_two() => return clock::now() - self.since >= LONGEST_HELD,
+            _ => {}
+        }
+        false
     }
 }
