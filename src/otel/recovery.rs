@@ -3,6 +3,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::UNIX_EPOCH,
 };
 
 use opentelemetry::trace::SpanId;
@@ -40,12 +41,15 @@ pub(super) fn export(recovered: &mut Recovered, processor: &Processor) {
         ));
         processor.add_lost_by_worker(lost);
     }
-    let open = recovered
-        .open
-        .iter()
-        .flat_map(|open| spans::records(open))
-        .filter_map(|it| codec::decode_span(it.scope, it.span));
-    let mut open: HashMap<_, _> = open.map(|span| (span.span_context.span_id(), span)).collect();
+    let mut open = HashMap::new();
+    for record in recovered.cells.iter().flat_map(|cell| spans::records(cell)) {
+        let Some(span) = codec::decode_span(record.scope, record.span) else { continue };
+        if span.end_time == UNIX_EPOCH {
+            open.insert(span.span_context.span_id(), span);
+        } else if finished.insert(span.span_context.span_id()) {
+            processor.push_record(&resource, record, false);
+        }
+    }
     open.retain(|id, _| !finished.contains(id));
     recovered.notes.retain(|note| note.ids().is_none_or(|ids| !finished.contains(&ids.span.into())));
 

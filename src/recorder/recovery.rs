@@ -35,8 +35,8 @@ pub(crate) struct Recovered {
     /// first, and then those that were running on a thread.
     pub(crate) notes: Vec<Note>,
     pub(crate) resource: Resource,
-    /// The record of each open span.
-    pub(crate) open: Vec<Vec<u8>>,
+    /// The record of each span that was open, or finished and not yet queued.
+    pub(crate) cells: Vec<Vec<u8>>,
     /// Runs of records of finished spans, and whether they belong to notes.
     pub(crate) finished: Vec<(Vec<u8>, bool)>,
     /// For each note, the addresses of its stacks, which mean something only with `images`.
@@ -114,7 +114,7 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, St
         images: header.images.clone(),
         notes: Vec::new(),
         stacks: Vec::new(),
-        open: Vec::new(),
+        cells: Vec::new(),
         finished: Vec::new(),
     };
 
@@ -133,7 +133,7 @@ pub(crate) fn read(mut memory: impl Read, death: &Death) -> Result<Recovered, St
             #[cfg(feature = "otel")]
             (holds, records) if holds == Holds::Cells as u64 => {
                 let records = records.rchunks_exact(super::spans::CELL_WORDS * WORD).map(super::read_filled);
-                recovered.open.extend(records.filter(|record| !record.is_empty()).map(<[u8]>::to_vec));
+                recovered.cells.extend(records.filter(|record| !record.is_empty()).map(<[u8]>::to_vec));
             }
             #[cfg(feature = "otel")]
             (holds, spans) if holds == Holds::Spans as u64 => {

@@ -1,4 +1,4 @@
-//! Encoded spans in the recorder: a cell for each open one, and pages of finished ones.
+//! Encoded spans in the recorder: a cell for each that is not queued yet, and pages of queued ones.
 
 use std::cell::RefCell;
 
@@ -78,11 +78,11 @@ thread_local! {
     static CELLS: RefCell<Cache<Block>> = const { RefCell::new(Cache::new(&IDLE_CELLS)) };
 }
 
-/// An open span's record, which lasts until this is dropped.
+/// The record of a span that is open or not yet queued, which lasts until this is dropped.
 #[derive(Debug)]
-pub(crate) struct OpenSpan(Option<Block>);
+pub(crate) struct SpanCell(Option<Block>);
 
-impl OpenSpan {
+impl SpanCell {
     /// `None` if the recorder is full, or the record is longer than [`CELL_ROOM`].
     pub(crate) fn new(record: Record<'_>) -> Option<Self> {
         if record.len() > CELL_ROOM {
@@ -99,7 +99,7 @@ impl OpenSpan {
     }
 }
 
-impl Drop for OpenSpan {
+impl Drop for SpanCell {
     fn drop(&mut self) {
         if let Some(block) = &mut self.0 {
             block.publish(0);

@@ -184,7 +184,7 @@ impl Shared {
             }
         };
         let has_content =
-            !(recovered.notes.is_empty() && recovered.open.is_empty() && recovered.finished.is_empty());
+            !(recovered.notes.is_empty() && recovered.cells.is_empty() && recovered.finished.is_empty());
         let name = format!("worker {} (pid {})", recovered.index, recovered.pid);
         if death.exit.is_none() && has_content {
             log::error(format!(

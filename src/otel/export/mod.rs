@@ -2,6 +2,7 @@
 
 mod destination;
 mod flusher;
+mod lanes;
 mod queue;
 mod retry;
 mod runtime;
@@ -28,6 +29,7 @@ use opentelemetry_semantic_conventions::attribute::PROCESS_PID;
 
 use self::{
     destination::{Exporter, Spans},
+    lanes::{Lanes, Offered},
     queue::Queue,
 };
 pub(super) use self::{
@@ -58,6 +60,7 @@ pub struct Processor(Arc<Inner>);
 struct Inner {
     /// `None` when traces are not exported.
     export: Option<(Arc<Sender<Queue>>, Arc<Spans>)>,
+    lanes: Arc<Lanes>,
     resource: OnceLock<Arc<[u8]>>,
     /// Kept for the life of the process, so that each span can refer to them at no cost.
     limits: &'static Limits,
@@ -100,12 +103,14 @@ impl Processor {
 
     fn to(destination: Option<Spans>, vars: &Vars) -> Result<Self, Error> {
         let batching = batching(vars);
+        let queue = Queue::new(batching.max_queue);
+        let lanes = queue.lanes();
         let start = |destination: Arc<Spans>| {
-            Sender::start(Queue::new(batching.max_queue), batching, destination.clone())
-                .map(|sender| (sender, destination))
+            Sender::start(queue, batching, destination.clone()).map(|sender| (sender, destination))
         };
         Ok(Self(Arc::new(Inner {
             export: destination.map(Arc::new).map(start).transpose()?,
+            lanes,
             resource: OnceLock::new(),
             limits: Box::leak(Box::new(Limits {
                 counts: env::span_limits(vars),
@@ -160,9 +165,20 @@ impl Processor {
         result
     }
 
-    #[inline]
+    /// Queues an ordinary span of this process.
     pub(super) fn push(&self, span: &EncodedSpan<'_>) {
-        self.push_record(self.resource(), span.record(), false);
+        let (Some(sender), record) = (self.sender(), span.record()) else { return };
+        match self.0.lanes.offer(record) {
+            Offered::Taken => {}
+            Offered::Filled(lane) => sender.push(false, |queue| queue.empty_lane(lane)),
+            Offered::Refused if record.len() > largest(false) => {
+                self.push_record(self.resource(), record, false)
+            }
+            Offered::Refused => sender.push(false, |queue| {
+                queue.push(self.resource(), record, false);
+                queue.open_lanes_if_busy(self.resource());
+            }),
+        }
     }
 
     /// Queues a span of a note. The limit on values is not for what the note has added.
@@ -230,6 +246,7 @@ impl Processor {
         if let Spans::Otlp(endpoint) = &**destination {
             endpoint.begin_flush(deadline);
         }
+        sender.with_queue(Queue::empty_lanes);
         sender.begin_flush().wait(deadline, |queue| {
             // Without a handover: nobody has ever listened and no note is at stake, as on a developer's machine.
             if handover { queue.is_in_recorder() } else { !destination.has_answered() && !queue.has_notes() }

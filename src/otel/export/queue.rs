@@ -5,7 +5,10 @@ mod tests;
 
 use std::{collections::VecDeque, mem, sync::Arc};
 
-use super::Backlog;
+use super::{
+    Backlog,
+    lanes::{LANE_LEN, Lane, Lanes},
+};
 use crate::{
     otel::otlp::Signal,
     recorder::spans::{self, LossRecord, PAGE_ROOM, Page, Record},
@@ -65,6 +68,9 @@ pub(super) struct Queue {
     loss_record: Option<LossRecord>,
     /// The resource that the recorder's spans are read with. Those of a dead worker stay out of it.
     recorded_resource: Option<Arc<[u8]>>,
+    lanes: Arc<Lanes>,
+    /// The resource of the spans in the lanes, once those have been opened.
+    lanes_resource: Option<Arc<[u8]>>,
 }
 
 impl Queue {
@@ -82,6 +88,32 @@ impl Queue {
             lost_reported: 0,
             loss_record: None,
             recorded_resource: None,
+            lanes: Arc::new(Lanes::new()),
+            lanes_resource: None,
+        }
+    }
+
+    pub(super) fn lanes(&self) -> Arc<Lanes> {
+        self.lanes.clone()
+    }
+
+    /// Lets further spans of `resource`, which is the same in every call, go to the lanes if there are many.
+    pub(super) fn open_lanes_if_busy(&mut self, resource: &Arc<[u8]>) {
+        if self.ordinary.count >= LANE_LEN {
+            self.lanes_resource.get_or_insert_with(|| resource.clone());
+            self.lanes.set_open(true);
+        }
+    }
+
+    pub(super) fn empty_lane(&mut self, lane: &Lane) {
+        if let Some(resource) = self.lanes_resource.clone() {
+            lane.empty(|record| self.push(&resource, record, false));
+        }
+    }
+
+    pub(super) fn empty_lanes(&mut self) {
+        for lane in self.lanes().all() {
+            self.empty_lane(lane);
         }
     }
 
@@ -106,7 +138,8 @@ impl Queue {
     }
 
     /// The figures if this process ends now. With `handover`, another delivers what is in the recorder.
-    pub(super) fn delivery(&self, handover: bool) -> Delivery {
+    pub(super) fn delivery(&mut self, handover: bool) -> Delivery {
+        self.empty_lanes();
         let left_behind = if handover { self.on_heap } else { self.len() };
         Delivery {
             delivered: self.delivered,
@@ -246,6 +279,7 @@ impl Backlog for Queue {
 
     /// Notes go first.
     fn batch(&mut self, most: usize, bytes: usize) -> Option<(Batch, usize)> {
+        self.empty_lanes();
         let resource = self.notes.segments.front().or(self.ordinary.segments.front())?.resource.clone();
         let (mut records, mut left) = (Vec::new(), most);
         for fifo in [&mut self.notes, &mut self.ordinary] {
@@ -271,6 +305,10 @@ impl Backlog for Queue {
         self.delivered += sent.saturating_sub(rejected);
         self.forget_sent(true);
         self.forget_sent(false);
+        if self.ordinary.count < LANE_LEN {
+            self.lanes.set_open(false);
+            self.empty_lanes();
+        }
         self.record_losses();
     }
 

@@ -1,7 +1,7 @@
 use std::{
     env,
     sync::mpsc,
-    time::{Duration, Instant},
+    time::{Duration, Instant, SystemTime},
 };
 
 use opentelemetry::{
@@ -50,6 +50,10 @@ impl Supervisor {
 }
 
 fn record(name: &'static str, id: u64, parent: u64) -> Vec<u8> {
+    ended_at(SystemTime::now(), name, id, parent)
+}
+
+fn ended_at(end: SystemTime, name: &'static str, id: u64, parent: u64) -> Vec<u8> {
     // Any span with attributes, an event and a status will do.
     let mut span = noted::server_span(&Note::new(Cause::Stuck, None, Duration::from_secs(1)), None);
     span.span_context =
@@ -57,6 +61,7 @@ fn record(name: &'static str, id: u64, parent: u64) -> Vec<u8> {
     (span.name, span.parent_span_id, span.status) = (name.into(), parent.into(), Status::Ok);
     span.attributes =
         vec![KeyValue::new("rows", 3), KeyValue::new("table", "naps"), KeyValue::new("load", 0.5)];
+    span.end_time = end;
     let encoded = codec::EncodedSpan::of(&span, &codec::Limits::NONE);
     framed(encoded.record().scope, encoded.record().span)
 }
@@ -71,8 +76,11 @@ fn image() -> Image {
     let open = [("server", 1, 0), ("outer", 2, 1), ("inner", 3, 2), ("done", 4, 0)];
     // Damage can make spans their own ancestors.
     for (name, id, parent) in open.into_iter().chain([("hen", 5, 6), ("egg", 6, 5)]) {
-        image.open(&record(name, id, parent));
+        image.open(&ended_at(UNIX_EPOCH, name, id, parent));
     }
+    // These had ended, and waited in a lane. The second had just been queued too.
+    image.open(&record("in a lane", 9, 1));
+    image.open(&record("early", 8, 1));
     image.finished(&record("sent", 7, 1), &[record("done", 4, 0), record("early", 8, 1)].concat());
     image
 }
@@ -84,7 +92,9 @@ fn each_span_goes_out_once_and_only_the_open_ones_as_errors() {
     let mut spans: Vec<_> = spans.iter().map(|span| (&*span.name, span.status == Status::Ok)).collect();
     spans.sort_unstable();
     let open = ["egg", "hen", "inner", "outer", "server"].map(|name| (name, false));
-    assert_eq!(spans, [&[("done", true), ("early", true)][..], &open].concat());
+    let mut expected = [&[("done", true), ("early", true), ("in a lane", true)][..], &open].concat();
+    expected.sort_unstable();
+    assert_eq!(spans, expected);
     assert!(
         matches!(&notes[..], [note] if note.contains("/stuck") && note.ends_with("open spans: outer, inner"))
     );

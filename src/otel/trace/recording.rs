@@ -1,12 +1,15 @@
 //! The data of one open span.
 
-use std::{borrow::Cow, time::SystemTime};
+use std::{
+    borrow::Cow,
+    time::{SystemTime, UNIX_EPOCH},
+};
 
 use opentelemetry::{
     KeyValue,
     trace::{Event, Link, Span as _, Status},
 };
-use opentelemetry_sdk::trace::Span;
+use opentelemetry_sdk::trace::{Span, SpanData};
 
 use crate::{
     otel::{
@@ -15,7 +18,7 @@ use crate::{
         conventions::Attributes,
         noted,
     },
-    recorder::spans::{CELL_ROOM, FRAMING, OpenSpan, Record},
+    recorder::spans::{CELL_ROOM, FRAMING, Record, SpanCell},
 };
 
 /// What can be done to an open span.
@@ -110,7 +113,7 @@ pub(super) struct Open {
     pub(super) recording: Recording,
     pub(super) sampled: bool,
     /// Dropped only after the span is queued, so that at every moment the recorder has it open or finished.
-    pub(super) record: Option<OpenSpan>,
+    pub(super) record: Option<SpanCell>,
 }
 
 impl Open {
@@ -120,20 +123,21 @@ impl Open {
         }
         self.record = match &self.recording {
             Recording::Own(span) => record(span, &[]),
-            Recording::Sdk(span) => {
-                span.exported_data().and_then(|span| record(&EncodedSpan::of(&span, processor.limits()), &[]))
-            }
+            Recording::Sdk(span) => span.exported_data().and_then(|span| {
+                // No end time is what marks it as open.
+                record(&EncodedSpan::of(&SpanData { end_time: UNIX_EPOCH, ..span }, processor.limits()), &[])
+            }),
         };
     }
 }
 
 /// Puts a span in the recorder as it is now. If it is too large, the attributes with the `spare` keys go first.
 #[inline]
-pub(super) fn record(span: &EncodedSpan<'_>, spare: &[&str]) -> Option<OpenSpan> {
+pub(super) fn record(span: &EncodedSpan<'_>, spare: &[&str]) -> Option<SpanCell> {
     let whole = span.record();
     if whole.len() <= CELL_ROOM {
-        return OpenSpan::new(whole);
+        return SpanCell::new(whole);
     }
     let room = CELL_ROOM.saturating_sub(FRAMING + whole.scope.len());
-    OpenSpan::new(Record { span: &codec::shorten(whole.span, spare, room), ..whole })
+    SpanCell::new(Record { span: &codec::shorten(whole.span, spare, room), ..whole })
 }

@@ -1,4 +1,5 @@
 use std::{
+    collections::HashSet,
     sync::{Arc, Barrier, mpsc},
     thread,
     time::Duration,
@@ -135,4 +136,19 @@ fn adopted_span_lasts_until_its_request_ends_and_is_exported_once() {
     assert_eq!(span.name, "outer");
     assert_eq!(attribute(span, "error.type").unwrap(), "timeout");
     assert_eq!(attribute(span, "lastwords.request.id").unwrap(), "generated");
+}
+
+#[test]
+fn flush_exports_every_span_that_busy_threads_have_ended_once() {
+    let setup = Setup::new(Sampler::AlwaysOn);
+    let tracer = &setup.0.tracer;
+    for count in [1, 40, 777] {
+        thread::scope(|scope| {
+            for _ in 0..4 {
+                scope.spawn(|| (0..count).for_each(|_| tracer.start("busy").end()));
+            }
+        });
+        let ids: Vec<_> = setup.exported().iter().map(|span| span.span_context.span_id()).collect();
+        assert_eq!((ids.len(), HashSet::<&SpanId>::from_iter(&ids).len()), (4 * count, 4 * count));
+    }
 }

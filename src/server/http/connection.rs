@@ -16,7 +16,6 @@ use std::{
     time::Duration,
 };
 
-use axum::Router;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     task::unconstrained,
@@ -67,7 +66,6 @@ impl Wrap {
 /// What all of a worker's connections use.
 pub(super) struct Shared {
     group: Arc<RequestGroup>,
-    router: Router,
     routes: Arc<Routes>,
     wrap: Option<Wrap>,
     limits: Limits,
@@ -75,14 +73,14 @@ pub(super) struct Shared {
 }
 
 impl Shared {
-    pub(super) fn new(group: Arc<RequestGroup>, router: Router, routes: Routes, wrap: Option<Wrap>) -> Self {
+    pub(super) fn new(group: Arc<RequestGroup>, routes: Routes, wrap: Option<Wrap>) -> Self {
         let limits = Limits {
             header: clock::limit(group.settings().header_timeout),
             idle: clock::limit(group.settings().idle_timeout),
         };
         linger::start();
         let connections = Connections::new(&group, wrap.is_some(), routes.layer().fixed_response());
-        Self { group, router, routes: Arc::new(routes), wrap, limits, connections }
+        Self { group, routes: Arc::new(routes), wrap, limits, connections }
     }
 
     /// While the result is held, a drain that is cut also answers the requests in the backlog of `listener`.
@@ -113,7 +111,7 @@ async fn serve(
     io: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
 ) {
     {
-        let requests = Requests::new(shared.router.clone(), shared.routes.clone(), conn.clone());
+        let requests = Requests::new(shared.routes.clone(), conn.clone());
         drive(&conn, shared.limits, pin!(Http::new(io, requests)), Http::shut_down).await;
     }
     conn.leave_http();

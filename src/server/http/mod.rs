@@ -69,8 +69,8 @@ pub(crate) async fn serve(endpoints: Vec<Endpoint>, worker: Worker, rules: Rules
     let layer = TimeoutLayer::with_rules(worker, rules);
     let mut loops = Vec::new();
     for Endpoint { listener, app, wrap } in endpoints {
-        let (router, routes) = Routes::of(app, layer.clone(), group.settings().generate_request_id);
-        let shared = Arc::new(Shared::new(group.clone(), router, routes, wrap));
+        let routes = Routes::of(app, layer.clone(), group.settings().generate_request_id);
+        let shared = Arc::new(Shared::new(group.clone(), routes, wrap));
         loops.push(accept(listener, shared, group.clone()));
     }
     lifecycle.handle(Event::Booted);

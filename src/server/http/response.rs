@@ -10,23 +10,32 @@ use std::{
 
 use axum::body::Body;
 use bytes::{Buf, Bytes};
-use http::{Response, header};
+use http::{Request, Response, header};
 use http_body::{Frame, SizeHint};
 use tokio::task::JoinHandle;
 
-use super::{connection::relay, detached::DetachedHandler, exchange::OpenExchange, routes::Handler};
+use super::{
+    connection::relay,
+    detached::DetachedHandler,
+    exchange::{Exchange, OpenExchange},
+    routes::{self, ConnectionRoutes, Handler},
+};
 
 pub(super) struct Responding {
+    /// Until hyper first asks, which may yet find the client gone, or be unable to answer because the client
+    /// has not read an earlier response. On HTTP/2 that is also in the stream's task, and not the connection's.
+    request: Option<Request<Body>>,
+    routes: ConnectionRoutes,
     handler: HandlerSite,
     open: Option<OpenExchange>,
 }
 
 enum HandlerSite {
-    /// Not polled before hyper asks, which may yet find the client gone, or be unable to answer because
-    /// the client has not read an earlier response.
     Here(Box<Handler>),
     /// With its task, unless it shares the stream's.
-    Detached { _task: Option<Task> },
+    Detached {
+        _task: Option<Task>,
+    },
 }
 
 /// Cancels the handler when the client leaves, as dropping its future would.
@@ -40,8 +49,13 @@ impl Drop for Task {
 
 impl Responding {
     #[inline]
-    pub(super) fn new(handler: Handler, open: OpenExchange) -> Self {
-        Self { handler: HandlerSite::Here(Box::new(handler)), open: Some(open) }
+    pub(super) fn new(request: Request<Body>, routes: ConnectionRoutes, open: OpenExchange) -> Self {
+        Self {
+            request: Some(request),
+            routes,
+            handler: HandlerSite::Detached { _task: None },
+            open: Some(open),
+        }
     }
 }
 
@@ -52,13 +66,14 @@ impl Future for Responding {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
         let exchange = this.open.as_ref().expect("a response was polled after it completed");
-        if exchange.is_detached()
-            && matches!(this.handler, HandlerSite::Here(_))
-            && let HandlerSite::Here(handler) =
-                std::mem::replace(&mut this.handler, HandlerSite::Detached { _task: None })
-        {
-            this.handler = HandlerSite::Detached {
-                _task: DetachedHandler::new(handler, Arc::clone(exchange)).start().map(Task),
+        if let Some(request) = this.request.take() {
+            let handler = Box::new(routes::route(&this.routes, request, Arc::<Exchange>::clone(exchange)));
+            this.handler = if exchange.is_detached() {
+                HandlerSite::Detached {
+                    _task: DetachedHandler::new(handler, Arc::clone(exchange)).start().map(Task),
+                }
+            } else {
+                HandlerSite::Here(handler)
             };
         }
         let Ok(mut response) = match &mut this.handler {

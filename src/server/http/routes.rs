@@ -7,17 +7,17 @@ use std::{
     cell::RefCell,
     convert::Infallible,
     mem,
-    sync::Arc,
+    sync::{Arc, LazyLock},
     task::{Context, Poll},
 };
 
 use axum::{
     Router,
-    extract::Request,
+    extract::{ConnectInfo, Request},
     response::Response,
     routing::{Route, future::RouteFuture},
 };
-use http::HeaderValue;
+use http::{Extensions, HeaderValue};
 use thread_local::ThreadLocal;
 use tower_layer::layer_fn;
 use tower_service::Service;
@@ -31,12 +31,32 @@ use crate::{
 /// The router's future.
 pub(super) type Handler = RouteFuture<Infallible>;
 
+/// Empty, with room for ours and axum's. A clone keeps that room, which saves each request from growing its map.
+static ROOMY: LazyLock<Extensions> = LazyLock::new(|| {
+    let mut extensions = Extensions::new();
+    let _ = (
+        extensions.insert(0_u8),
+        extensions.insert(0_u16),
+        extensions.insert(0_u32),
+        extensions.insert(0_u64),
+    );
+    extensions.clear();
+    extensions
+});
+
 pub(super) struct Routes {
+    /// Has only a number for each route.
+    router: Router,
     layer: TimeoutLayer,
     generates_ids: bool,
     all: Vec<Route>,
-    /// Calling a route takes `&mut`.
-    used: ThreadLocal<RefCell<Vec<Option<Route>>>>,
+    own: ThreadLocal<OwnRoutes>,
+}
+
+/// One thread's clones, because calling a router or a route takes `&mut`.
+struct OwnRoutes {
+    router: RefCell<Router>,
+    used: RefCell<Vec<Option<Route>>>,
 }
 
 /// The outer count is the connection's, so that requests do not write to one that every thread shares.
@@ -44,14 +64,32 @@ pub(super) type ConnectionRoutes = Arc<Arc<Routes>>;
 
 /// What a route needs to start a request, which brings it through the router as an extension.
 #[derive(Clone)]
-pub(super) struct Dispatch {
-    pub(super) routes: ConnectionRoutes,
-    pub(super) responder: Arc<dyn Responder>,
+struct Dispatch {
+    routes: ConnectionRoutes,
+    responder: Arc<dyn Responder>,
+}
+
+/// Finds the request's route. Nothing of the application's runs before the result is polled.
+#[inline]
+pub(super) fn route(
+    routes: &ConnectionRoutes,
+    mut request: Request,
+    responder: Arc<dyn Responder>,
+) -> Handler {
+    let extensions = request.extensions_mut();
+    if extensions.is_empty() {
+        *extensions = ROOMY.clone();
+    }
+    if let Some(address) = responder.peer().address {
+        extensions.insert(ConnectInfo(address));
+    }
+    extensions.insert(Dispatch { routes: routes.clone(), responder });
+    routes.own().router.borrow_mut().call(request)
 }
 
 impl Routes {
-    /// Takes the routes out of `app`. The router that is left needs a [`Dispatch`] in each request.
-    pub(super) fn of(app: Router, layer: TimeoutLayer, generates_ids: bool) -> (Router, Self) {
+    /// Takes the routes out of `app`.
+    pub(super) fn of(app: Router, layer: TimeoutLayer, generates_ids: bool) -> Self {
         let all = Arc::new(Mutex::new(Vec::new()));
         let numbered = all.clone();
         let number = layer_fn(move |route: Route| {
@@ -62,7 +100,15 @@ impl Routes {
         // `with_state` makes axum build every route now, and not for each request.
         let router = app.layer(number).with_state(());
         let all = mem::take(&mut *all.lock());
-        (router, Self { layer, generates_ids, all, used: ThreadLocal::new() })
+        Self { router, layer, generates_ids, all, own: ThreadLocal::new() }
+    }
+
+    #[inline]
+    fn own(&self) -> &OwnRoutes {
+        self.own.get_or(|| OwnRoutes {
+            router: self.router.clone().into(),
+            used: vec![None; self.all.len()].into(),
+        })
     }
 
     pub(super) fn layer(&self) -> &TimeoutLayer {
@@ -74,7 +120,7 @@ impl Routes {
         if self.generates_ids {
             give_id(&mut request);
         }
-        let mut used = self.used.get_or(|| vec![None; self.all.len()].into()).borrow_mut();
+        let mut used = self.own().used.borrow_mut();
         used[number].get_or_insert_with(|| self.all[number].clone()).call(request)
     }
 }
@@ -108,7 +154,7 @@ impl Service<Request> for Numbered {
     #[inline]
     fn call(&mut self, mut request: Request) -> Self::Future {
         let Dispatch { routes, responder } =
-            request.extensions_mut().remove().expect("the connection gives every request its dispatch");
+            request.extensions_mut().remove().expect("`route` gives every request its dispatch");
         routes.layer.serve(request, responder, |request| routes.call(self.0, request))
     }
 }

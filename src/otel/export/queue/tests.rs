@@ -1,6 +1,7 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::otel::export::lanes::Offered;
 
 fn push(queue: &mut Queue, resource: &Arc<[u8]>, id: u32, len: usize, note: bool) {
     queue.push(resource, Record { scope: &id.to_le_bytes(), span: &vec![7; len] }, note);
@@ -76,4 +77,20 @@ proptest! {
         prop_assert_eq!(arrived.iter().collect::<std::collections::HashSet<_>>().len(), arrived.len());
         prop_assert_eq!((queue.delivered, queue.delivered + queue.lost), (arrived.len() as u64, pushed.into()));
     }
+}
+
+#[test]
+fn spans_in_lanes_are_sent_before_the_queue_is_empty() {
+    let (mut queue, resource) = (Queue::new(None), Arc::from([]));
+    let (lanes, record) = (queue.lanes(), Record { scope: &[0; 4], span: &[7] });
+    assert!(matches!(lanes.offer(record), Offered::Refused));
+    (0..LANE_LEN as u32).for_each(|id| push(&mut queue, &resource, id, 10, false));
+    queue.open_lanes_if_busy(&resource);
+
+    assert!(matches!(lanes.offer(record), Offered::Taken));
+    assert_eq!(ids(&queue.batch(1000, usize::MAX).unwrap().0).len(), LANE_LEN + 1);
+    assert!(matches!(lanes.offer(record), Offered::Taken));
+    queue.settle(0);
+    assert_eq!(queue.len(), 1);
+    assert!(matches!(lanes.offer(record), Offered::Refused));
 }
