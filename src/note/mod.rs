@@ -7,7 +7,7 @@ pub(crate) mod reporter;
 mod request;
 pub(crate) mod stack;
 mod text;
-mod wait;
+pub(crate) mod wait;
 
 use std::time::{Duration, SystemTime};
 

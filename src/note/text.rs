@@ -205,6 +205,7 @@ impl Display for Wait {
         match self.children {
             0 => {}
             1 => f.write_str(" in a child")?,
+            count @ super::wait::MOST_CHILDREN.. => write!(f, " in {count} or more children")?,
             count => write!(f, " in {count} children")?,
         }
         match self.short_waits {

@@ -4,6 +4,9 @@ use std::time::Duration;
 
 use super::{Frame, TraceIds};
 
+/// The most children whose stacks go into one sample.
+pub(crate) const MOST_CHILDREN: usize = 64;
+
 /// What a line waits on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]

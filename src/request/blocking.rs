@@ -34,7 +34,7 @@ use crate::{
 pub(super) const MOST_BLOCKED: usize = 256;
 /// With this many, so are the requests to those routes that have begun, which may block after an `.await`.
 const MOST_WITH_BEGUN: usize = MOST_BLOCKED + 128;
-/// With this many so is every request that would be handed over, because tokio's blocking pool has 512 threads by default.
+/// With this many so is every request that [`applies_to`] holds for, because tokio's blocking pool has 512 threads by default.
 pub(crate) const MOST_HANDED_OVER: usize = MOST_WITH_BEGUN + 64;
 /// With this many polls handed over that have not been seen to block, the routes that block wait their turn,
 /// and with twice as many all do. Otherwise a server that is only short of processors would start thread after thread.

@@ -159,7 +159,7 @@ impl Entry {
             None => self.waker = Some(waker.clone()),
         }
         self.wakes = self.wakes.saturating_add(u32::from(!probed));
-        // Until the drain cuts it, a task has no time that the clock could pass.
+        // Until the drain cuts it a task has no deadline, so any time will do, and the clock need not be read.
         let now = if self.state.kind().is_task() && self.state.deadline() == NEVER {
             0
         } else {

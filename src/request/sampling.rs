@@ -17,7 +17,10 @@ use super::{
     threads::OnePoll,
 };
 use crate::{
-    note::stack::{ChildSample, ChildSamples, Position, Sample},
+    note::{
+        stack::{ChildSample, ChildSamples, Position, Sample},
+        wait::MOST_CHILDREN,
+    },
     util::{
         clock::{MILLISECOND, Nanos},
         sync::JobThread,
@@ -27,8 +30,6 @@ use crate::{
 /// The most samples that an entry keeps. It is above the twenty that its own timer asks for, because
 /// other requests' notes ask too.
 const MOST_KEPT: usize = 32;
-/// The most children whose stacks go into one sample.
-const MOST_CHILDREN: usize = 64;
 /// The most entries that one refresh asks, and how old they must be.
 const MOST_REFRESHED: usize = 100;
 const YOUNGEST_REFRESHED: Nanos = 50 * MILLISECOND;

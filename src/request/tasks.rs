@@ -106,15 +106,16 @@ pub(crate) fn start(how: Started, started_at: &'static Location<'static>) -> Opt
     };
     let inherited = RequestHandle::innermost().and_then(|parent| {
         parent.with(|entry| {
-            let (slot, above) = (table::take(Usage::Tasks), entry.links().task().map(|above| above.root));
+            let (slot, above) = (table::take(Usage::Tasks), entry.links().task());
+            let further_root = above.and_then(|above| above.root);
             task.parent = Some(parent.id());
-            task.root = above.flatten().or(Some((parent, above.is_none())));
+            task.root = further_root.or(Some((parent, above.is_none())));
             task.origin = entry.links().origin().cloned();
-            // Most parents are their own root, and are then locked only once.
-            if above.flatten().is_none() {
+            // Most parents are the root themselves, and are then locked only once.
+            if further_root.is_none() {
                 entry.links_mut().add(RequestHandle::of(slot));
             }
-            (entry.group().clone(), slot, above.flatten())
+            (entry.group().clone(), slot, further_root)
         })
     });
     let (group, slot, further_root) = inherited.or_else(|| {

@@ -164,7 +164,15 @@ struct Watched<B: Erased> {
 }
 
 impl<B: Erased> Watched<B> {
+    /// As the request's code, so that the watchdog sees a destructor that blocks.
+    fn drop_inner(&mut self) {
+        if let Some(in_flight) = &self.in_flight {
+            let _ = in_flight.run(|| self.inner = B::default());
+        }
+    }
+
     fn complete(&mut self) -> Result<(), InFlight> {
+        self.drop_inner();
         let outcome =
             Outcome { status: Some(self.status), grpc_status: self.grpc_status, ..Outcome::default() };
         self.in_flight.take().map_or(Ok(()), |in_flight| in_flight.complete(|| outcome))
@@ -172,11 +180,10 @@ impl<B: Erased> Watched<B> {
 
     /// Ends the body so that the client cannot take it for whole.
     #[cold]
-    fn break_off(&mut self, failed: InFlight) -> Polled<B::Error> {
+    fn break_off(&mut self) -> Polled<B::Error> {
         self.broken = true;
-        // As the request's code, so that the watchdog sees a destructor that blocks.
-        let _ = failed.run(|| self.inner = B::default());
-        let cause = failed.cause().unwrap_or(Cause::BodyError);
+        self.drop_inner();
+        let cause = self.in_flight.take().and_then(|failed| failed.cause()).unwrap_or(Cause::BodyError);
         Poll::Ready(Some(match self.protocol {
             Protocol::Grpc => Ok(Frame::trailers(reply::grpc_trailers(cause))),
             _ => Err(B::error(io::Error::other(reply::text(cause).trim_end()))),
@@ -192,7 +199,8 @@ impl<B: Erased> Body for Watched<B> {
     fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<B::Error> {
         let this = self.get_mut();
         let Some(in_flight) = &mut this.in_flight else { return Pin::new(&mut this.inner).poll_frame(cx) };
-        // A frame is large. As the poll's result, or in the place of a value that needs dropping, it would be copied.
+        // A frame is large, so it is written here and not passed up as the poll's result. With `ManuallyDrop`,
+        // the assignment has no earlier value to drop. That value is only ever `Pending`.
         let mut polled = ManuallyDrop::new(Poll::Pending);
         let poll = |cx: &mut Context<'_>| {
             polled = ManuallyDrop::new(Pin::new(&mut this.inner).poll_frame(cx));
@@ -201,8 +209,7 @@ impl<B: Erased> Body for Watched<B> {
         let ran = ready!(in_flight.poll(cx, poll));
         let polled = ManuallyDrop::into_inner(polled);
         let (Ok(()), Poll::Ready(frame)) = (ran, &polled) else {
-            let failed = this.in_flight.take().expect("it was just polled");
-            return this.break_off(failed);
+            return this.break_off();
         };
         let ended = match frame {
             Some(Ok(frame)) => {
@@ -214,6 +221,8 @@ impl<B: Erased> Body for Watched<B> {
             }
             Some(Err(error)) => {
                 in_flight.fail(Cause::BodyError, Some(error.to_string()));
+                this.broken = true;
+                this.drop_inner();
                 this.in_flight = None;
                 false
             }
@@ -229,7 +238,8 @@ impl<B: Erased> Body for Watched<B> {
             );
         }
         if ended && let Err(failed) = this.complete() {
-            return this.break_off(failed);
+            this.in_flight = Some(failed);
+            return this.break_off();
         }
         if let Some(in_flight) = &mut this.in_flight {
             in_flight.progress();
@@ -250,7 +260,6 @@ impl<B: Erased> Drop for Watched<B> {
     fn drop(&mut self) {
         let Some(in_flight) = &mut self.in_flight else { return };
         in_flight.cancel(|cx| Pin::new(&mut self.inner).poll_frame(cx).map(drop));
-        let _ = in_flight.run(|| self.inner = B::default());
         if self.protocol != Protocol::Http {
             self.grpc_status.get_or_insert(Cause::Cancelled.grpc_status());
         }

@@ -1,6 +1,9 @@
 //! Who else a note names.
 
-use std::{io::Write, net::TcpListener};
+use std::{
+    io::Write,
+    net::{TcpListener, TcpStream},
+};
 
 use crate::*;
 
@@ -113,4 +116,17 @@ fn system_calls_of_healthy_threads_are_seen_and_not_interrupted() {
         peer.write_all(b"x").unwrap();
     }
     assert_eq!(reader.read().unwrap().body, "Ok(1) Ok(1) Ok(1)");
+}
+
+#[test]
+fn body_that_its_client_does_not_read_is_named_as_a_holder() {
+    let collector = Collector::start();
+    let server = fixture(&collector).start();
+    let mut unread = TcpStream::connect(server.address()).unwrap();
+    unread.write_all(b"GET /download HTTP/1.1\r\nhost: test\r\n\r\n").unwrap();
+    unread.peek(&mut [0]).unwrap();
+
+    let span = note(&server, &collector, "/hogged");
+    assert_eq!(blamed(&span), ["hogged", "lock"]);
+    assert!(span.neighbours()[0].starts_with("1× body of GET /download"));
 }

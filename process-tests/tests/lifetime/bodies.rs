@@ -78,6 +78,20 @@ async fn blocked_body_does_not_hold_up_the_other_streams_of_its_connection() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn body_whose_destructor_blocks_has_a_note_and_its_rows_are_sent_meanwhile() {
+    let site = Site::start("run", |it| it.set("service_timeout", 600));
+    let (mut response, _) = site.get(Http::Two, "/guarded").await;
+    assert!(patiently(response.frame()).await.unwrap().unwrap().is_data());
+
+    let site = Site::start("run", |it| it.set("service_timeout", 0.5));
+    for http in BOTH {
+        let (request, trace) = traced("GET", "/guarded");
+        assert!(site.connect(http).await.breaks(request).await);
+        assert_note(&site.collector.server_span(&trace), "stalled", "DROP_BLOCK");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn route_can_have_a_stall_timeout_of_its_own() {
     let site = Site::start("run", |it| it);
     for http in BOTH {

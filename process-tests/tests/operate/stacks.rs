@@ -115,3 +115,11 @@ fn requests_in_quick_succession_share_one_look() {
     ages.dedup();
     assert!(ages.len() as u64 <= began.elapsed().as_secs() + 2, "{ages:?}");
 }
+
+#[test]
+fn looking_has_no_deadline_and_so_retires_nobody() {
+    // A look pauses for longer than this budget.
+    let server = service().set("service_timeout", 0.01).set("term_on_timeout", 1).start();
+    assert_eq!(get_with(admin(&server), "/stacks", &[]).status, 200);
+    assert_eq!(json(server.probes(), "/notes")["total"], 0);
+}

@@ -40,12 +40,7 @@ impl Sighted {
 
     /// The application's threads other than `known`, which run entries. With `all` false, only those that
     /// are asleep.
-    #[cfg(feature = "serve")]
-    pub(crate) fn threads(known: &[ThreadId], all: bool) -> Vec<Self> {
-        Self::threads_by_id(known, all).into_iter().map(|(_, thread)| thread).collect()
-    }
-
-    fn threads_by_id(known: &[ThreadId], all: bool) -> Vec<(ThreadId, Self)> {
+    pub(crate) fn threads(known: &[ThreadId], all: bool) -> Vec<(ThreadId, Self)> {
         let began = Instant::now();
         let others = threads::of_application().into_iter().filter(|thread| !known.contains(&thread.id));
         let wanted = others.filter(|thread| all || threads::is_asleep(thread.id)).take(MOST_THREADS);
@@ -187,7 +182,7 @@ fn recent_threads(known: &[ThreadId], all: bool) -> Vec<Sighted> {
     let recent = &mut RECENT.lock()[usize::from(all)];
     recent.take_if(|(at, _)| at.elapsed() > THREADS_REUSED_FOR);
     let (_, threads) = recent.get_or_insert_with(|| {
-        let threads = Sighted::threads_by_id(known, all);
+        let threads = Sighted::threads(known, all);
         (Instant::now(), threads)
     });
     threads.iter().filter(|(id, _)| !known.contains(id)).map(|(_, thread)| thread.clone()).collect()

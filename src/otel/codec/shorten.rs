@@ -16,16 +16,16 @@ const COUNT_LEN: usize = 6;
 const NAME_HEADER_LEN: usize = 3;
 
 /// The essential fields of `span`, and as much of its name and attributes as fits in `room` bytes. Attributes
-/// whose keys are in `skipped` are not wanted.
+/// whose keys are in `redundant` are not wanted.
 ///
 /// The longest strings are cut first, so that one long value doesn't push out those after it. Attributes
 /// that still don't fit are left out and counted.
-pub(crate) fn shorten(span: &[u8], skipped: &[&str], room: usize) -> Vec<u8> {
+pub(crate) fn shorten(span: &[u8], redundant: &[&str], room: usize) -> Vec<u8> {
     let (mut out, mut name, mut attributes) = (Vec::with_capacity(span.len().min(room)), "", Vec::new());
     for field in fields::read(span) {
         match field.number {
             NAME => name = str::from_utf8(field.content).unwrap_or_default(),
-            ATTRIBUTE if skipped.iter().all(|key| key.as_bytes() != field.attribute_key()) => {
+            ATTRIBUTE if redundant.iter().all(|key| key.as_bytes() != field.attribute_key()) => {
                 attributes.push(field)
             }
             number if ESSENTIAL.contains(&number) => out.extend_from_slice(field.whole),

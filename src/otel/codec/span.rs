@@ -55,6 +55,8 @@ impl Limits {
 pub(crate) struct EncodedSpan<'l> {
     bytes: Vec<u8>,
     scope_len: u32,
+    /// Its events and links, apart until its end so that looking for an attribute need not pass them.
+    later: Vec<u8>,
     limits: &'l Limits,
     /// A bit for each attribute's key, so that a key is looked for only where it may be.
     keys: u64,
@@ -82,7 +84,17 @@ impl<'l> EncodedSpan<'l> {
         fields::uint32(6, span::SpanKind::from(kind) as u32, &mut bytes);
         fields::time(7, start, &mut bytes);
         let scope_len = scope.len() as u32;
-        Self { bytes, scope_len, limits, keys: 0, attributes: 0, events: 0, links: 0, status: None }
+        Self {
+            bytes,
+            scope_len,
+            later: Vec::new(),
+            limits,
+            keys: 0,
+            attributes: 0,
+            events: 0,
+            links: 0,
+            status: None,
+        }
     }
 
     /// A span that has ended. Only the limit on values applies.
@@ -105,8 +117,8 @@ impl<'l> EncodedSpan<'l> {
             span.end_time,
             [span.dropped_attributes_count, span.events.dropped_count, span.links.dropped_count],
         );
-        let EncodedSpan { bytes, scope_len, keys, attributes, events, links, status, .. } = it;
-        Self { bytes, scope_len, limits, keys, attributes, events, links, status }
+        let EncodedSpan { bytes, scope_len, later, keys, attributes, events, links, status, .. } = it;
+        Self { bytes, scope_len, later, limits, keys, attributes, events, links, status }
     }
 
     /// To be called once. `sampled` stands in for the context's own flag.
@@ -137,21 +149,22 @@ impl<'l> EncodedSpan<'l> {
 
     #[inline]
     pub(crate) fn set_attribute(&mut self, KeyValue { key, value, .. }: &KeyValue) {
-        if self.make_room_for(key.as_str()) {
+        if self.admit_attribute(key.as_str()) {
             fields::attribute(ATTRIBUTE, key.as_str(), value, self.limits.of_text(), &mut self.bytes);
         }
     }
 
     #[inline(always)]
     pub(crate) fn set_text(&mut self, key: &str, text: &str) {
-        if self.make_room_for(key) {
+        if self.admit_attribute(key) {
             fields::text_attribute(ATTRIBUTE, key, self.limits.of_text().cut(text), &mut self.bytes);
         }
     }
 
-    /// OTLP forbids repeated keys, so an attribute with this one is removed. False if the span is full.
+    /// Whether an attribute with this key may be appended: in the place of an earlier one, which is removed because
+    /// OTLP forbids repeated keys, or as a new one within the limit.
     #[inline(always)]
-    fn make_room_for(&mut self, key: &str) -> bool {
+    fn admit_attribute(&mut self, key: &str) -> bool {
         let bit = key_bit(key);
         if self.keys & bit != 0 && self.remove_attribute(key) {
             return true;
@@ -176,7 +189,7 @@ impl<'l> EncodedSpan<'l> {
     pub(crate) fn add_event(&mut self, event: &Event) {
         let limits = self.limits;
         if count(&mut self.events, limits.counts.max_events_per_span) {
-            fields::message(11, &mut self.bytes, |out| {
+            fields::message(11, &mut self.later, |out| {
                 fields::time(1, event.timestamp, out);
                 fields::text(2, &event.name, out);
                 let dropped =
@@ -189,7 +202,7 @@ impl<'l> EncodedSpan<'l> {
     pub(crate) fn add_link(&mut self, link: &Link) {
         let (limits, context) = (self.limits, &link.span_context);
         if count(&mut self.links, limits.counts.max_links_per_span) {
-            fields::message(13, &mut self.bytes, |out| {
+            fields::message(13, &mut self.later, |out| {
                 ids(context, out);
                 let dropped =
                     attributes(4, &link.attributes, limits.counts.max_attributes_per_link, limits, out);
@@ -221,6 +234,9 @@ impl<'l> EncodedSpan<'l> {
     #[inline]
     fn end_with(&mut self, at: SystemTime, [attributes, events, links]: [u32; 3]) {
         let out = &mut self.bytes;
+        if !self.later.is_empty() {
+            out.append(&mut self.later);
+        }
         fields::time(8, at, out);
         fields::uint32(DROPPED_ATTRIBUTES, attributes, out);
         fields::uint32(12, events, out);

@@ -55,8 +55,10 @@ pub(super) enum Offered<'a> {
 }
 
 impl Lanes {
-    pub(super) fn new() -> Self {
-        let count = thread::available_parallelism().map_or(1, NonZero::get).saturating_mul(2).min(MOST_LANES);
+    /// As many as the processors call for, and as can be emptied into a queue that has room for `spare` more spans.
+    pub(super) fn new(spare: usize) -> Self {
+        let wanted = thread::available_parallelism().map_or(1, NonZero::get).saturating_mul(2);
+        let count = wanted.min(MOST_LANES).min(spare / LANE_LEN);
         Self { open: AtomicBool::new(false), all: (0..count).map(|_| Lane::default()).collect() }
     }
 
@@ -67,7 +69,7 @@ impl Lanes {
 
     /// After closing them, the caller must empty them.
     pub(super) fn set_open(&self, open: bool) {
-        if self.is_open() != open {
+        if self.is_open() != open && !self.all.is_empty() {
             self.open.store(open, Ordering::Relaxed);
         }
     }

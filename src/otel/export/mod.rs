@@ -103,7 +103,7 @@ impl Processor {
 
     fn to(destination: Option<Spans>, vars: &Vars) -> Result<Self, Error> {
         let batching = batching(vars);
-        let queue = Queue::new(batching.max_queue);
+        let queue = Queue::new(batching.max_queue, batching.max_batch);
         let lanes = queue.lanes();
         let start = |destination: Arc<Spans>| {
             Sender::start(queue, batching, destination.clone()).map(|sender| (sender, destination))

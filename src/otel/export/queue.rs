@@ -74,7 +74,9 @@ pub(super) struct Queue {
 }
 
 impl Queue {
-    pub(super) fn new(most_ordinary: Option<usize>) -> Self {
+    pub(super) fn new(most_ordinary: Option<usize>, batch: usize) -> Self {
+        // One batch may be on its way while the next fills.
+        let spare = most_ordinary.map_or(usize::MAX, |most| most.saturating_sub(batch.saturating_mul(2)));
         Self {
             notes: Fifo::default(),
             ordinary: Fifo::default(),
@@ -88,7 +90,7 @@ impl Queue {
             lost_reported: 0,
             loss_record: None,
             recorded_resource: None,
-            lanes: Arc::new(Lanes::new()),
+            lanes: Arc::new(Lanes::new(spare)),
             lanes_resource: None,
         }
     }

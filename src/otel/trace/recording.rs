@@ -131,13 +131,13 @@ impl Open {
     }
 }
 
-/// Puts a span in the recorder as it is now. If it is too large, the attributes with the `spare` keys go first.
+/// Puts a span in the recorder as it is now. If it is too large, the attributes with the `redundant` keys go first.
 #[inline]
-pub(super) fn record(span: &EncodedSpan<'_>, spare: &[&str]) -> Option<SpanCell> {
+pub(super) fn record(span: &EncodedSpan<'_>, redundant: &[&str]) -> Option<SpanCell> {
     let whole = span.record();
     if whole.len() <= CELL_ROOM {
         return SpanCell::new(whole);
     }
     let room = CELL_ROOM.saturating_sub(FRAMING + whole.scope.len());
-    SpanCell::new(Record { span: &codec::shorten(whole.span, spare, room), ..whole })
+    SpanCell::new(Record { span: &codec::shorten(whole.span, redundant, room), ..whole })
 }

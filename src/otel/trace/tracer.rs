@@ -79,7 +79,7 @@ impl Purpose<'_> {
     }
 
     /// If the span goes in the recorder when it is sampled: the keys that the request's own record has too.
-    fn recorded_beside(self) -> Option<&'static [&'static str]> {
+    fn redundant_keys(self) -> Option<&'static [&'static str]> {
         match self {
             Self::Server(Some(_)) => Some(&IDENTITY_KEYS),
             Self::Server(None) | Self::Child => Some(&[]),
@@ -122,8 +122,8 @@ impl Tracer {
             description.add_attributes(&mut span);
         }
         span.set_ids(&context, true, above.span_id(), above.is_remote());
-        let beside = purpose.recorded_beside().filter(|_| sampled && self.processor.records());
-        let record = beside.and_then(|keys| recording::record(&span, keys));
+        let redundant = purpose.redundant_keys().filter(|_| sampled && self.processor.records());
+        let record = redundant.and_then(|keys| recording::record(&span, keys));
         (context, Some(Open { recording: Recording::Own(span), sampled, record }))
     }
 
@@ -139,9 +139,9 @@ impl Tracer {
         }
         let parent_span = parent.span();
         let above = parent_span.span_context();
-        let (is_kept, beside) =
-            (purpose.is_kept(above), purpose.recorded_beside().filter(|_| self.processor.records()));
-        let mut copy = (is_kept || beside.is_some()).then(|| self.encode(&builder));
+        let (is_kept, redundant) =
+            (purpose.is_kept(above), purpose.redundant_keys().filter(|_| self.processor.records()));
+        let mut copy = (is_kept || redundant.is_some()).then(|| self.encode(&builder));
 
         let span = self.sdk.build_with_context(builder, parent);
         let context = span.span_context().clone();
@@ -149,7 +149,7 @@ impl Tracer {
         if let Some(copy) = &mut copy {
             copy.set_ids(&context, true, above.span_id(), above.is_remote());
         }
-        let record = beside.filter(|_| sampled).and_then(|keys| recording::record(copy.as_ref()?, keys));
+        let record = redundant.filter(|_| sampled).and_then(|keys| recording::record(copy.as_ref()?, keys));
         let recording = match copy {
             _ if span.is_recording() => Recording::Sdk(Box::new(span)),
             Some(copy) if is_kept && context.is_valid() => Recording::Own(copy),

@@ -22,8 +22,8 @@ use super::{
 };
 
 pub(super) struct Responding {
-    /// Until hyper first asks, which may yet find the client gone, or be unable to answer because the client
-    /// has not read an earlier response. On HTTP/2 that is also in the stream's task, and not the connection's.
+    /// It is routed only at the first poll. Until then hyper may find the client gone, or be unable to answer because
+    /// the client has not read an earlier response. On HTTP/2 the first poll is also in the stream's own task.
     request: Option<Request<Body>>,
     routes: ConnectionRoutes,
     handler: HandlerSite,
@@ -31,6 +31,7 @@ pub(super) struct Responding {
 }
 
 enum HandlerSite {
+    Unrouted,
     Here(Box<Handler>),
     /// With its task, unless it shares the stream's.
     Detached {
@@ -50,12 +51,7 @@ impl Drop for Task {
 impl Responding {
     #[inline]
     pub(super) fn new(request: Request<Body>, routes: ConnectionRoutes, open: OpenExchange) -> Self {
-        Self {
-            request: Some(request),
-            routes,
-            handler: HandlerSite::Detached { _task: None },
-            open: Some(open),
-        }
+        Self { request: Some(request), routes, handler: HandlerSite::Unrouted, open: Some(open) }
     }
 }
 
@@ -78,10 +74,12 @@ impl Future for Responding {
         }
         let Ok(mut response) = match &mut this.handler {
             HandlerSite::Here(handler) => ready!(Pin::new(handler).poll(cx)),
-            HandlerSite::Detached { .. } => match exchange.left_response(cx.waker()) {
-                Some(response) => Ok(response),
-                None => return Poll::Pending,
-            },
+            HandlerSite::Unrouted | HandlerSite::Detached { .. } => {
+                match exchange.left_response(cx.waker()) {
+                    Some(response) => Ok(response),
+                    None => return Poll::Pending,
+                }
+            }
         };
         exchange.respond(&mut response);
         let open = this.open.take().expect("it was just borrowed");

@@ -91,7 +91,10 @@ fn look(group: &RequestGroup, symbols: &mut Symbols) -> Stacks {
     };
     let threads = other_threads.recv_timeout(THREADS_BY.saturating_sub(began.elapsed()));
     let lacks_threads = threads.is_err();
-    sighted.extend(threads.unwrap_or_default());
+    // A thread may have begun to run a request while the threads were read.
+    let running = Census::take(group, false);
+    let others = threads.into_iter().flatten().filter(|(id, _)| !running.threads().contains(id));
+    sighted.extend(others.map(|(_, thread)| thread));
 
     let lacks_symbols = Cell::new(false);
     let described = Sighted::describe(sighted, symbols, || {

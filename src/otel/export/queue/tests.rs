@@ -15,7 +15,7 @@ fn ids(batch: &Batch) -> Vec<u32> {
 
 #[test]
 fn ordinary_spans_are_given_up_before_notes() {
-    let (mut queue, resource) = (Queue::new(None), Arc::from([]));
+    let (mut queue, resource) = (Queue::new(None, 512), Arc::from([]));
     queue.room = 4 * PAGE_ROOM;
     queue.ordinary_room = 3 * PAGE_ROOM;
     (0..5).for_each(|id| push(&mut queue, &resource, id, 40_000, false));
@@ -27,14 +27,14 @@ fn ordinary_spans_are_given_up_before_notes() {
 
 #[test]
 fn queue_size_limit_spares_notes() {
-    let (mut queue, resource) = (Queue::new(Some(2)), Arc::from([]));
+    let (mut queue, resource) = (Queue::new(Some(2), 512), Arc::from([]));
     (0..6).for_each(|id| push(&mut queue, &resource, id, 10, id >= 3));
     assert_eq!(ids(&queue.batch(10, usize::MAX).unwrap().0), [3, 4, 5, 0, 1]);
 }
 
 #[test]
 fn a_batch_stays_under_its_size_unless_one_span_is_larger() {
-    let (mut queue, resource) = (Queue::new(None), Arc::from([]));
+    let (mut queue, resource) = (Queue::new(None, 512), Arc::from([]));
     for (id, len) in [(0, 400), (1, 400), (2, 400), (3, 5000), (4, 10)] {
         push(&mut queue, &resource, id, len, false);
     }
@@ -51,7 +51,7 @@ proptest! {
     fn every_span_is_delivered_once_or_counted_as_lost(
         steps in prop::collection::vec((0..5u8, 1..90_000usize, any::<bool>(), 0..2usize), 0..120),
     ) {
-        let mut queue = Queue::new(None);
+        let mut queue = Queue::new(None, 512);
         queue.room = 8 * PAGE_ROOM;
         queue.ordinary_room = 4 * PAGE_ROOM;
         let resources: [Arc<[u8]>; 2] = [Arc::from([1]), Arc::from([2])];
@@ -81,7 +81,7 @@ proptest! {
 
 #[test]
 fn spans_in_lanes_are_sent_before_the_queue_is_empty() {
-    let (mut queue, resource) = (Queue::new(None), Arc::from([]));
+    let (mut queue, resource) = (Queue::new(None, 512), Arc::from([]));
     let (lanes, record) = (queue.lanes(), Record { scope: &[0; 4], span: &[7] });
     assert!(matches!(lanes.offer(record), Offered::Refused));
     (0..LANE_LEN as u32).for_each(|id| push(&mut queue, &resource, id, 10, false));
@@ -93,4 +93,12 @@ fn spans_in_lanes_are_sent_before_the_queue_is_empty() {
     queue.settle(0);
     assert_eq!(queue.len(), 1);
     assert!(matches!(lanes.offer(record), Offered::Refused));
+}
+
+#[test]
+fn queue_that_is_little_larger_than_a_batch_has_no_lanes() {
+    let (mut queue, resource) = (Queue::new(Some(600), 512), Arc::from([]));
+    (0..100).for_each(|id| push(&mut queue, &resource, id, 10, false));
+    queue.open_lanes_if_busy(&resource);
+    assert!(matches!(queue.lanes().offer(Record { scope: &[], span: &[7] }), Offered::Refused));
 }

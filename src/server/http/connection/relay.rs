@@ -17,13 +17,15 @@ use crate::{
     util::clock::{self, MILLISECOND, Nanos},
 };
 
-/// A body that is slow to produce does not keep its connection waiting for much longer than this.
+/// A wake-up is given after this long, and up to twice this many frames, even if the poll goes on. The clock
+/// is not read for each frame, because that costs as much as a small one.
 const LONGEST_HELD: Nanos = MILLISECOND;
+const FRAMES_A_READING: u32 = 3;
 
 struct Held {
     connection: Arc<Relay>,
-    /// When the second frame was asked for.
-    since: Nanos,
+    /// When the clock was first read.
+    since: Option<Nanos>,
     frames: u32,
 }
 
@@ -45,7 +47,7 @@ impl Wake for Relay {
             task::wake_for_any_thread(&self.0);
         } else if !IN_STREAM.get() {
             self.0.wake_by_ref();
-        } else if let Some(earlier) = HELD.replace(Some(Held { connection: self, since: 0, frames: 0 })) {
+        } else if let Some(earlier) = HELD.replace(Some(Held { connection: self, since: None, frames: 0 })) {
             task::wake_for_any_thread(&earlier.connection.0);
         }
     }
@@ -82,15 +84,13 @@ pub(in crate::server::http) fn before_frame() {
 }
 
 impl Held {
-    /// Counts a frame. The clock is read ever more rarely, because that costs as much as a small frame.
+    /// Counts a frame.
     #[inline]
     fn is_overdue(&mut self) -> bool {
         self.frames += 1;
-        match self.frames {
-            2 => self.since = clock::now(),
-            3.. if (self.frames - 2).is_power_of_two() => return clock::now() - self.since >= LONGEST_HELD,
-            _ => {}
+        self.frames.is_multiple_of(FRAMES_A_READING) && {
+            let now = clock::now();
+            now - *self.since.get_or_insert(now) >= LONGEST_HELD
         }
-        false
     }
 }
