@@ -34,9 +34,9 @@ fn awaiting_handler_shows_its_awaits_and_the_library_call() {
         ("hyper_call", "hyper_util::client", "socket"),
         ("socket", "ReadU8", "socket"),
         ("semaphore", "Semaphore::acquire", "semaphore"),
-        ("lock", "Mutex<T>::lock", "lock"),
-        ("channel", "Receiver<T>::recv", "channel"),
-        ("full_channel", "Sender<T>::send", "channel"),
+        ("lock", ">::lock", "lock"),
+        ("channel", ">::recv", "channel"),
+        ("full_channel", ">::send", "channel"),
         ("reply", "oneshot::Receiver", "channel"),
         ("join", "Sleep", "timer"),
         ("select", "Sleep", "timer"),
@@ -57,11 +57,11 @@ fn awaiting_handler_shows_its_awaits_and_the_library_call() {
 #[test]
 fn blocked_handler_shows_its_thread() {
     let hangs = [
-        ("thread_sleep", "std::thread", "thread"),
-        ("deadlock", "Mutex<T>::lock", "thread"),
+        ("thread_sleep", "::sleep", "thread"),
+        ("deadlock", ">::lock", "thread"),
         ("blocking_read", "read_exact", "thread"),
-        ("in_place", "std::thread", "thread"),
-        ("blocking_channel", "Receiver<T>::recv", "thread"),
+        ("in_place", "::sleep", "thread"),
+        ("blocking_channel", ">::recv", "thread"),
         ("spin", "", "cpu"),
     ];
     let collector = Collector::start();

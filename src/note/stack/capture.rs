@@ -190,12 +190,12 @@ fn probing_poll<T>(
 ) -> (Poll<T>, Vec<Vec<usize>>) {
     let waits = Mutex::new(Vec::new());
     let on_clone = |real: &Waker| {
-        let mut waits = waits.lock();
+        let (local, mut waits) = (&waits, waits.lock());
         if waits.len() == UNWOUND {
             return real.clone();
         }
         let clone = Arc::new(Registered(real.clone()));
-        waits.push((unwind::here(), Arc::downgrade(&clone)));
+        waits.push((unwind::out_to(local), Arc::downgrade(&clone)));
         Waker::from(clone)
     };
     let polled = probe::with_waker(waker, &on_clone, |waker| {

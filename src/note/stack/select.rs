@@ -96,6 +96,10 @@ pub(super) struct Branch {
 pub(super) fn branches(position: &Position, stacks: impl Iterator<Item = Vec<Frame>>) -> Vec<Branch> {
     let mut found: Vec<Branch> = Vec::new();
     for stack in stacks {
+        // The thread was caught taking a stack for us, which is not the request's time.
+        if matches!(position, Position::Blocked { .. }) && stack.iter().any(is_unwinding) {
+            continue;
+        }
         let idle = is_idle(&stack);
         let stack = inside_request(stack);
         let (on, children) = match position {
@@ -133,6 +137,11 @@ fn guards(guard: &Branch, other: &Branch) -> bool {
         WaitingOn::Other => inner == outer && !matches!(other.on, WaitingOn::Timer | WaitingOn::Other),
         _ => false,
     }
+}
+
+fn is_unwinding(frame: &Frame) -> bool {
+    frame.function.starts_with("lastwords::sys::unwind::")
+        || frame.file.as_deref().is_some_and(|file| is_ours(file) && file.ends_with("/sys/unwind.rs"))
 }
 
 fn own_frames(frames: &[Frame]) -> impl DoubleEndedIterator<Item = &Frame> {
@@ -189,7 +198,7 @@ fn shown(frames: Vec<Frame>) -> Vec<Frame> {
         waiting::telling_frame(library).into_iter().chain(call).chain(own_frames(&frames)).cloned().collect()
     };
     for frame in &mut shown {
-        frame.function = frame.function.replace("::{{closure}}", "").replace("::{{synthetic}}", "");
+        frame.function = plain_name(&frame.function);
         if !frame.application {
             if let Some(future) = frame.function.strip_suffix(" as core::future::future::Future>::poll") {
                 frame.function = future.trim_start_matches('<').to_owned();
@@ -246,4 +255,26 @@ fn crate_of(function: &str) -> Option<&str> {
     let (name, _) = self_type(function).split_once("::")?;
     let plain = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     (plain && !name.starts_with("__")).then_some(name)
+}
+
+/// A function's name without the compiler's own parts, which differ between its two ways of mangling.
+pub(super) fn plain_name(function: &str) -> String {
+    let is_generated =
+        |part: &str| ["{{closure}}", "{{synthetic}}", "{closure#"].iter().any(|it| part.starts_with(it));
+    let mut parts = function.split("::");
+    let mut name = parts.next().unwrap_or_default().to_owned();
+    for part in parts {
+        // What follows such a part closes the generic arguments that it is in.
+        let after = part.rsplit_once('}').filter(|_| is_generated(part));
+        name.extend(after.map_or(["::", part], |(_, rest)| ["", rest]));
+    }
+    // `<Type>::method`, unless it is a trait's.
+    match name.strip_prefix('<').and_then(|rest| rest.rsplit_once(">::")) {
+        Some((owner, method))
+            if !owner.contains(" as ") && !method.contains('>') && !owner.contains("::<") =>
+        {
+            format!("{owner}::{method}")
+        }
+        _ => name,
+    }
 }

@@ -95,3 +95,24 @@ fn timer_and_close_signal_that_guard_a_pool_are_not_the_answer() {
         ["pool/inner", "query", "app::f"]
     );
 }
+
+#[test]
+fn names_read_the_same_under_either_mangling() {
+    for (mangled, plain) in [
+        ("shop::pay::{{closure}}::{{closure}}", "shop::pay"),
+        ("shop::pay::{closure#0}::{closure#12}", "shop::pay"),
+        ("<tokio::sync::Mutex<()>>::lock::{closure#0}", "tokio::sync::Mutex<()>::lock"),
+        ("shop::retry::<shop::pay::{closure#0}>::{closure#1}", "shop::retry::<shop::pay>"),
+        ("<shop::Cart as core::ops::Drop>::drop", "<shop::Cart as core::ops::Drop>::drop"),
+    ] {
+        assert_eq!(super::select::plain_name(mangled), plain);
+    }
+}
+
+#[test]
+fn thread_that_was_taking_a_stack_for_us_is_not_shown_as_computing() {
+    let position = Position::Blocked { stack: Vec::new(), asleep: false, futex: None };
+    let unwinding = frame("walk", concat!(env!("CARGO_MANIFEST_DIR"), "/src/sys/unwind.rs"), 1);
+    assert_eq!(select::branches(&position, [vec![own(10)]].into_iter()).len(), 1);
+    assert!(select::branches(&position, [vec![unwinding, own(10)]].into_iter()).is_empty());
+}

@@ -39,7 +39,8 @@ pub struct Entrant {
     family: Vec<Pid>,
     receiver: Option<Receiver>,
     micros: Vec<f64>,
-    requests: u64,
+    /// How many were answered in each round.
+    requests: Vec<u64>,
     received: Received,
 }
 
@@ -69,7 +70,7 @@ impl Entrant {
             family: Vec::new(),
             receiver,
             micros: Vec::new(),
-            requests: 0,
+            requests: Vec::new(),
             received: Received::default(),
         })
     }
@@ -92,13 +93,13 @@ impl Entrant {
         Ok(())
     }
 
-    /// The spans that arrived, as a share of those expected.
-    pub fn arrived(&self, spans_a_request: f64, sampled: f64) -> Result<String> {
-        let traces = self.requests as f64 * sampled;
+    /// The spans that arrived, as a share of those expected. Fails if more than `may_lose` of them did not.
+    pub fn arrived(&self, spans_a_request: f64, sampled: f64, may_lose: f64) -> Result<String> {
+        let traces = self.requests.iter().sum::<u64>() as f64 * sampled;
         let (spans, expected) = (self.received.spans as f64, traces * spans_a_request);
         // Sampling is by chance, so this allows five standard deviations.
         let least = (traces - 5.0 * (traces * (1.0 - sampled)).sqrt()) * spans_a_request;
-        ensure!(spans >= least.max(1.0), "only {spans} of {expected:.0} spans arrived");
+        ensure!(spans >= (least * (1.0 - may_lose)).max(1.0), "only {spans} of {expected:.0} spans arrived");
         Ok(format!("{:.1}% of {expected:.0}", 100.0 * spans / expected))
     }
 }
@@ -140,7 +141,7 @@ fn round(entrants: &mut [&mut Entrant], load: Load, path: &str, counts: bool) ->
             continue;
         }
         entrant.micros.push((procfs::cpu(&entrant.family)? - before).as_secs_f64() * 1e6 / requests as f64);
-        entrant.requests += requests;
+        entrant.requests.push(requests);
         if let Some(Received { spans, shapes }) = received {
             entrant.received = Received { spans: entrant.received.spans + spans, shapes };
         }
@@ -169,6 +170,12 @@ pub fn times(entrants: &[&Entrant]) -> String {
 /// The cells for the time of ours, as a share of the peer's.
 pub fn share(ours: &Entrant, peer: &Entrant, most: f64) -> String {
     ratio(paired(ours, peer, |ours, peer| ours / peer), 1.0, most)
+}
+
+/// The median over the rounds of the requests that ours answered, as a share of the peer's in the same time.
+pub fn speed(ours: &Entrant, peer: &Entrant) -> f64 {
+    let shares = ours.requests.iter().zip(&peer.requests).map(|(ours, peer)| *ours as f64 / *peer as f64);
+    median(&shares.collect::<Vec<_>>())
 }
 
 /// The median over the rounds of what `figure` makes of the two times in each.

@@ -5,10 +5,10 @@ use lastwords_bench::stack;
 
 use crate::{
     Options,
-    contest::{Entrant, added, compete, method, paired, share, times},
+    contest::{Entrant, added, compete, method, paired, share, speed, times},
     load::Load,
     process::{installed, server},
-    report::{row, table},
+    report::{row, table, verdict},
 };
 
 fn entrant(stack: &str) -> Result<Entrant> {
@@ -43,8 +43,8 @@ pub fn untraced(options: &Options) -> Result<()> {
 }
 
 pub fn streams(options: &Options) -> Result<()> {
-    let rounds = options.rounds(6);
-    let columns = "response | `run` | the layer alone | bare axum | layer's ratio | `run`'s ratio | target";
+    let rounds = options.rounds(12);
+    let columns = "response | `run` | the layer alone | bare axum | CPU ratios | speed ratios | target";
     table("CPU, streamed responses", &method(rounds), columns);
     for (protocol, load) in [("HTTP/1.1", Load::Wrk), ("HTTP/2", Load::H2load)] {
         for (chunks, path) in [("256 × 64 B", "/stream/256/64"), ("16 × 64 KiB", "/stream/16/65536")] {
@@ -55,11 +55,12 @@ pub fn streams(options: &Options) -> Result<()> {
             let (mut ours, mut layer, mut bare) =
                 (entrant(stack::RUN)?, entrant(stack::LAYER)?, entrant(stack::BARE)?);
             compete(vec![&mut ours, &mut layer, &mut bare], load, path, rounds)?;
-            let of_layer = paired(&layer, &bare, |layer, bare| layer / bare);
+            let [cpu, layer_cpu] = [&ours, &layer].map(|it| paired(it, &bare, |it, bare| it / bare));
+            let [pace, layer_pace] = [&ours, &layer].map(|it| speed(it, &bare));
             row!(
-                "{name} | {} | {of_layer:.2} | {}",
+                "{name} | {} | {cpu:.2}, {layer_cpu:.2} | {pace:.2}, {layer_pace:.2} | {}",
                 times(&[&ours, &layer, &bare]),
-                share(&ours, &bare, 1.03)
+                verdict("a speed of 0.97", pace.min(layer_pace) >= 0.97)
             );
         }
     }

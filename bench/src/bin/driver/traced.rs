@@ -48,7 +48,10 @@ pub fn run(options: &Options) -> Result<()> {
         compete(vec![&mut bare, &mut usual, &mut ours], Load::Wrk, &path, rounds)?;
 
         ours.ensure_same_spans(&usual)?;
-        let arrived = [ours.arrived(spans.into(), share)?, usual.arrived(spans.into(), share)?].join(" | ");
+        // At a million spans a second, the receiver and the servers leave an exporter too little of two cores.
+        let may_lose = if variables == LARGE_BATCHES { 0.1 } else { 0.0 };
+        let arrived = |side: &Entrant| side.arrived(spans.into(), share, may_lose);
+        let arrived = [arrived(&ours)?, arrived(&usual)?].join(" | ");
         row!(
             "{name} | {} | {arrived} | {}",
             times(&[&ours, &usual, &bare]),
