@@ -55,25 +55,22 @@ where
             join_late(outer, this.in_flight, own_budget);
         }
         let Some(in_flight) = this.in_flight.as_mut() else { return poll_inner(this.inner, cx) };
-        let polled = ready!(in_flight.poll(cx, |cx| {
-            let mut result = ready!(poll_inner(this.inner.as_mut(), cx));
-            let streams =
-                result.as_mut().is_ok_and(|response| response_body::streams(response.body_mut(), cx));
-            Poll::Ready((result, streams))
+        // A response is large, so it is written here and not passed up as the poll's result.
+        let mut output = Poll::Pending;
+        let streams = ready!(in_flight.poll(cx, |cx| {
+            output = poll_inner(this.inner.as_mut(), cx);
+            let Poll::Ready(result) = &mut output else { return Poll::Pending };
+            Poll::Ready(result.as_mut().is_ok_and(|response| response_body::streams(response.body_mut(), cx)))
         }));
 
         let in_flight = this.in_flight.take().expect("it was just polled");
-        let failed = match polled {
-            Ok((Ok(mut response), true)) => match response_body::watch(&mut response, in_flight) {
-                Ok(()) => return Poll::Ready(Ok(response)),
-                Err(failed) => failed,
-            },
-            Ok((result, _)) => match in_flight.complete(|| outcome(&result)) {
-                Ok(()) => return Poll::Ready(result),
-                Err(failed) => failed,
-            },
-            Err(_) => in_flight,
+        let answered = match (streams, &mut output) {
+            (Ok(true), Poll::Ready(Ok(response))) => response_body::watch(response, in_flight),
+            (Ok(_), Poll::Ready(result)) => in_flight.complete(|| outcome(result)),
+            _ => Err(in_flight),
         };
+        let Err(failed) = answered else { return output };
+        drop(output);
         // As the request's code, so that the watchdog answers for a destructor that blocks.
         let _ = failed.run(|| this.inner.set(None));
         Poll::Ready(Ok(failed.reply().map(reply::body)))

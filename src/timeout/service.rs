@@ -143,7 +143,9 @@ impl Shared {
         if metered.is_some() {
             M::meter(request.body_mut(), Meter::of(metered));
         }
-        let call = || call(M::wrap(request, Meter::of(metered)));
+        // Lent, because a closure that owned the request would be copied at each step.
+        let mut request = Some(request);
+        let call = || call(M::wrap(request.take().expect("it is called once"), Meter::of(metered)));
         // Our own server calls an axum route, which runs nothing before its first poll.
         let inner = if own_server { Some(in_flight.run_own(call)) } else { in_flight.run(call).ok() };
         ResponseFuture::new(inner, in_flight, limit.is_some())

@@ -13,7 +13,7 @@ use crate::{
 pub fn run(options: &Options) -> Result<()> {
     table(
         "A clean build of the layer alone",
-        "`cargo build --no-default-features` into an empty folder, with the sources already downloaded.",
+        "`cargo build -p lastwords --no-default-features` into an empty folder, with the sources already downloaded.",
         "profile | units compiled | seconds",
     );
     let cargo = |action| {
@@ -25,7 +25,14 @@ pub fn run(options: &Options) -> Result<()> {
     for profile in options.size(&["dev", "release"][..], &["dev"]) {
         let folder = tempfile::tempdir()?;
         let mut build = cargo("build");
-        build.args(["--no-default-features", "--message-format=json", "--profile", profile]);
+        build.args([
+            "-p",
+            "lastwords",
+            "--no-default-features",
+            "--message-format=json",
+            "--profile",
+            profile,
+        ]);
         let began = Instant::now();
         let units =
             output(build.arg("--target-dir").arg(folder.path()))?.matches("compiler-artifact").count();

@@ -7,7 +7,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use nix::{
     sys::signal::{Signal, kill},
     unistd::Pid,
@@ -82,7 +82,8 @@ impl Entrant {
 
     /// Stops or continues the server together with its load.
     fn signal(&self, load: &Process, signal: Signal) -> Result<()> {
-        self.family.iter().try_for_each(|pid| kill(*pid, signal))?;
+        let signalled = self.family.iter().try_for_each(|pid| kill(*pid, signal));
+        signalled.with_context(|| format!("a server's process has ended:\n{}", self.server.process.log()))?;
         load.signal(signal)
     }
 
@@ -93,13 +94,13 @@ impl Entrant {
         Ok(())
     }
 
-    /// The spans that arrived, as a share of those expected. Fails if more than `may_lose` of them did not.
-    pub fn arrived(&self, spans_a_request: f64, sampled: f64, may_lose: f64) -> Result<String> {
+    /// The spans that arrived, as a share of those expected.
+    pub fn arrived(&self, spans_a_request: f64, sampled: f64) -> Result<String> {
         let traces = self.requests.iter().sum::<u64>() as f64 * sampled;
         let (spans, expected) = (self.received.spans as f64, traces * spans_a_request);
         // Sampling is by chance, so this allows five standard deviations.
         let least = (traces - 5.0 * (traces * (1.0 - sampled)).sqrt()) * spans_a_request;
-        ensure!(spans >= (least * (1.0 - may_lose)).max(1.0), "only {spans} of {expected:.0} spans arrived");
+        ensure!(spans >= least.max(1.0), "only {spans} of {expected:.0} spans arrived");
         Ok(format!("{:.1}% of {expected:.0}", 100.0 * spans / expected))
     }
 }

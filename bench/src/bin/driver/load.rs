@@ -27,6 +27,8 @@ pub enum Load {
     H2load,
     /// HTTP/1.1 on 4 connections, for requests that take long.
     Few,
+    /// HTTP/1.1 on one connection.
+    One,
     /// HTTP/1.1 over TLS on 64 connections.
     Tls,
     /// HTTP/1.1 on 8 connections, each request with a body of 1 MiB.
@@ -49,7 +51,7 @@ pub struct Tally {
 impl Load {
     pub fn program(self) -> &'static str {
         match self {
-            Self::Wrk | Self::Few | Self::Tls => "wrk",
+            Self::Wrk | Self::Few | Self::One | Self::Tls => "wrk",
             Self::H2load | Self::Upload => "h2load",
         }
     }
@@ -59,6 +61,7 @@ impl Load {
         let wrk = ["-t1", "--timeout", "30s", "-H", "User-Agent: wrk", "-d"];
         match self {
             Self::Wrk | Self::Tls => command.arg("-c64").args(wrk),
+            Self::One => command.arg("-c1").args(wrk),
             Self::Few => command.arg("-c4").args(wrk),
             Self::H2load => command.args(["-t1", "-c8", "-m8", "-D"]),
             Self::Upload => command.arg("-d").arg(&*UPLOAD).args(["--h1", "-t1", "-c8", "-D"]),
@@ -78,11 +81,13 @@ impl Load {
     pub fn tally(self, printed: &str) -> Result<Tally> {
         let numbers = |label| numbers(printed, label);
         let tally = match self {
-            Self::Wrk | Self::Few | Self::Tls => numbers(" requests in ").first().map(|requests| {
-                let (broken, refused): (u64, u64) =
-                    (numbers("Socket errors:").iter().sum(), numbers("Non-2xx").iter().sum());
-                Tally { answered: requests - refused, failed: broken + refused }
-            }),
+            Self::Wrk | Self::Few | Self::One | Self::Tls => {
+                numbers(" requests in ").first().map(|requests| {
+                    let (broken, refused): (u64, u64) =
+                        (numbers("Socket errors:").iter().sum(), numbers("Non-2xx").iter().sum());
+                    Tally { answered: requests - refused, failed: broken + refused }
+                })
+            }
             Self::H2load | Self::Upload => match numbers("requests: ")[..] {
                 [_total, _started, _done, answered, failed, ..] => Some(Tally { answered, failed }),
                 _ => None,

@@ -106,6 +106,11 @@ impl Process {
         Ok(last)
     }
 
+    /// What it has logged and nobody has read.
+    pub fn log(&self) -> String {
+        self.log.try_iter().collect::<Vec<_>>().join("\n")
+    }
+
     /// The loopback address in the next log line that has `text`.
     pub fn logged_address(&self, text: &str) -> Result<SocketAddr> {
         let line = self.logged(text)?;

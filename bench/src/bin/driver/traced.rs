@@ -45,12 +45,12 @@ pub fn run(options: &Options) -> Result<()> {
         let mut bare = Entrant::of(server(stack::BARE))?;
         let mut ours = Entrant::traced(stack::TRACED, share, variables)?;
         let mut usual = Entrant::traced(stack::USUAL, share, variables)?;
-        compete(vec![&mut bare, &mut usual, &mut ours], Load::Wrk, &path, rounds)?;
+        // With both cores making spans, the receiver would fall behind.
+        let load = if variables == LARGE_BATCHES { Load::One } else { Load::Wrk };
+        compete(vec![&mut bare, &mut usual, &mut ours], load, &path, rounds)?;
 
         ours.ensure_same_spans(&usual)?;
-        // At a million spans a second, the receiver and the servers leave an exporter too little of two cores.
-        let may_lose = if variables == LARGE_BATCHES { 0.1 } else { 0.0 };
-        let arrived = |side: &Entrant| side.arrived(spans.into(), share, may_lose);
+        let arrived = |side: &Entrant| side.arrived(spans.into(), share);
         let arrived = [arrived(&ours)?, arrived(&usual)?].join(" | ");
         row!(
             "{name} | {} | {arrived} | {}",
