@@ -14,7 +14,7 @@ use super::stacks::Stacks;
 use crate::{
     note::stack::{Sighted, Symbols},
     request::{census::Census, group::RequestGroup},
-    util::sync::Mutex,
+    util::{clock, sync::Mutex},
 };
 
 /// How long a look serves further requests for the page.
@@ -89,6 +89,7 @@ fn look(group: &RequestGroup, symbols: &mut Symbols) -> Stacks {
             break sighted;
         }
     };
+    let taken = Duration::from_nanos(clock::unix_now());
     let threads = other_threads.recv_timeout(THREADS_BY.saturating_sub(began.elapsed()));
     let lacks_threads = threads.is_err();
     // A thread may have begun to run a request while the threads were read.
@@ -101,7 +102,7 @@ fn look(group: &RequestGroup, symbols: &mut Symbols) -> Stacks {
         lacks_symbols.set(began.elapsed() >= SYMBOLS_BY);
         lacks_symbols.get()
     });
-    let mut stacks = Stacks::of(described.into_iter().map(|(group, _)| group));
+    let mut stacks = Stacks::of(described.into_iter().map(|(group, _)| group), taken);
     if lacks_threads {
         stacks.add_gap("Threads that run no request were not read in time.".to_owned());
     }

@@ -30,6 +30,8 @@ pub(super) struct Group {
     pub(super) what: String,
     /// `None` for a thread.
     pub(super) oldest_seconds: Option<f64>,
+    /// When the oldest began, in seconds since 1970. Two workers' ages may be of different moments.
+    oldest_since: Option<f64>,
     /// `None` if they have given no stack.
     pub(super) waiting_on: Option<String>,
     /// Innermost first.
@@ -49,9 +51,9 @@ pub(super) struct Frame {
 }
 
 impl Stacks {
-    /// This process's part.
-    pub(super) fn of(groups: impl Iterator<Item = Neighbours>) -> Self {
-        let groups: Vec<_> = groups.map(Group::of).collect();
+    /// This process's part, with ages as they were `taken` after 1970.
+    pub(super) fn of(groups: impl Iterator<Item = Neighbours>, taken: Duration) -> Self {
+        let groups: Vec<_> = groups.map(|group| Group::of(group, taken)).collect();
         let mut stacks =
             Self { total: groups.iter().map(|group| group.count).sum(), groups, gaps: Vec::new() };
         stacks.sort();
@@ -76,7 +78,7 @@ impl Stacks {
                 self.groups.push(group);
                 continue;
             };
-            if group.oldest_seconds > same.oldest_seconds {
+            if group.oldest_since < same.oldest_since {
                 std::mem::swap(same, &mut group);
             }
             same.count += group.count;
@@ -100,12 +102,13 @@ impl Stacks {
 }
 
 impl Group {
-    fn of(group: Neighbours) -> Self {
+    fn of(group: Neighbours, taken: Duration) -> Self {
         let frame =
             |note::Frame { function, file, line, application }| Frame { function, file, line, application };
         Self {
             count: group.count,
             oldest_seconds: group.age.map(seconds),
+            oldest_since: group.age.map(|age| seconds(taken.saturating_sub(age))),
             waiting_on: group.on.map(|on| on.as_str().to_owned()),
             trace_ids: group.trace_ids().take(Sighted::MOST_TRACES).collect(),
             pids: vec![std::process::id()],
