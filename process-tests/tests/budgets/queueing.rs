@@ -67,7 +67,7 @@ fn request_that_queues_behind_nginx_expires() {
     use std::io::{Read, Write};
 
     let launch = fixture("run").set("wait_timeout", 2).set("wait_overtime", 0).set("stuck_timeout", "off");
-    let server = launch.set("threads", 1).set("service_past_wait", true).start();
+    let server = launch.set("service_past_wait", true).start();
     let folder = tempfile::tempdir().unwrap();
     let temporary =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {it};"));
@@ -96,10 +96,15 @@ fn request_that_queues_behind_nginx_expires() {
     let forged = format!("x-request-start: {}\r\n", stamp(minutes(60)));
     assert!(through_nginx("/pid", &forged).starts_with("HTTP/1.1 200"));
 
-    let mut blocker = server.connect();
-    blocker.send("GET", "/block/5000", &[]).unwrap();
-    server.logged("blocking");
-    let reply = through_nginx("/hang", "");
+    // A blocked handler would keep no request waiting, so the whole worker stops for longer than one may.
+    let worker = server.worker();
+    process_tests::signal(worker, process_tests::Signal::STOP);
+    let reply = std::thread::scope(|scope| {
+        let queued = scope.spawn(|| through_nginx("/hang", ""));
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        process_tests::signal(worker, process_tests::Signal::CONT);
+        queued.join().unwrap()
+    });
     assert!(reply.starts_with("HTTP/1.1 503") && reply.ends_with("waited too long\n"), "{reply}");
     server.logged("expired: GET /hang");
     assert!(!server.log().contains("hanging"));
