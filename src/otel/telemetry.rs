@@ -229,6 +229,7 @@ impl Sink for Inner {
         }
     }
 
+    #[cfg_attr(not(unix), allow(dead_code, reason = "there is no recorder to inherit"))]
     fn inherit(&self, recovered: &mut crate::recorder::recovery::Recovered) {
         super::recovery::export(recovered, &self.tracing().processor);
     }

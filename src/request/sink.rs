@@ -25,6 +25,7 @@ pub(crate) trait Sink: Send + Sync {
     fn note(&self, note: &Note);
     fn count_exit(&self, reason: &'static str);
     /// Exports what a worker left, and completes its notes from that.
+    #[cfg_attr(not(unix), allow(dead_code, reason = "there is no recorder to inherit"))]
     fn inherit(&self, recovered: &mut crate::recorder::recovery::Recovered);
     /// Delivers what is queued, and returns by `deadline`. With `hand_over`, what fails once is left for the
     /// supervisor.
