@@ -111,6 +111,7 @@ fn debug_information_that_cannot_be_opened_is_tried_again_for_the_next_note() {
     prlimit(process, Resource::Nofile, Rlimit { current: Some(3), ..usual }).unwrap();
     assert_eq!(client.get("/timer").unwrap().status, 503);
     server.logged("the next one tries again");
+    server.logged("timeout: GET /timer");
 
     prlimit(process, Resource::Nofile, usual).unwrap();
     assert_noted(&collector.server_span(&server.get("/timer").trace_id), "timeout", "timer");

@@ -48,7 +48,12 @@ impl Described {
                 }
                 known.insert(Arc::clone(position), branches.into());
             }
-            Self(wanted.iter().map(|position| (Arc::clone(position), known[*position].clone())).collect())
+            let found = wanted.iter().map(|position| (Arc::clone(position), known[*position].clone()));
+            let described = Self(found.collect());
+            if symbols.has_failed() {
+                *recent = None;
+            }
+            described
         })
     }
 

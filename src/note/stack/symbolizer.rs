@@ -22,7 +22,13 @@ const IDLE_FACTOR: u32 = 10;
 const SHORTEST_IDLE: Duration = Duration::from_secs(1);
 const LONGEST_IDLE: Duration = Duration::from_secs(30);
 
-type Question = (Vec<Vec<usize>>, mpsc::Sender<Vec<Vec<Frame>>>);
+type Question = (Vec<Vec<usize>>, mpsc::Sender<Answer>);
+
+pub(super) struct Answer {
+    frames: Vec<Vec<Frame>>,
+    /// The debug information could not be opened.
+    failed: bool,
+}
 
 /// Turns addresses into frames. Its thread ends when this is dropped.
 #[derive(Debug)]
@@ -30,6 +36,7 @@ pub(crate) struct Symbols {
     questions: mpsc::Sender<Question>,
     /// `None` for this process's own.
     images: Option<Vec<Image>>,
+    has_failed: bool,
 }
 
 impl Default for Symbols {
@@ -53,14 +60,14 @@ impl Symbols {
         let _ = thread::Builder::new()
             .name("lw-symbols".to_owned())
             .spawn(move || answer(Index::new(theirs, program), &inbox));
-        Self { questions, images }
+        Self { questions, images, has_failed: false }
     }
 
     /// Its questions go to the receiver.
     #[cfg(test)]
     pub(super) fn without_thread() -> (Self, mpsc::Receiver<Question>) {
         let (questions, inbox) = mpsc::channel();
-        (Self { questions, images: None }, inbox)
+        (Self { questions, images: None, has_failed: false }, inbox)
     }
 
     pub(crate) fn has_line_tables() -> bool {
@@ -84,14 +91,22 @@ impl Symbols {
         let answer = self.ask(stacks.clone());
         loop {
             match answer.recv_timeout(POLL_INTERVAL) {
-                Ok(frames) => return frames,
+                Ok(Answer { frames, failed }) => {
+                    self.has_failed = failed;
+                    return frames;
+                }
                 Err(RecvTimeoutError::Timeout) if !pressed() => {}
                 Err(_) => return Index::new(self.images.clone(), None).frames(&stacks),
             }
         }
     }
 
-    fn ask(&mut self, stacks: Vec<Vec<usize>>) -> mpsc::Receiver<Vec<Vec<Frame>>> {
+    /// Whether the latest frames lack lines that another try may give.
+    pub(super) fn has_failed(&self) -> bool {
+        self.has_failed
+    }
+
+    fn ask(&mut self, stacks: Vec<Vec<usize>>) -> mpsc::Receiver<Answer> {
         let (reply, answer) = mpsc::channel();
         let _ = self.questions.send((stacks, reply));
         answer
@@ -103,8 +118,8 @@ fn answer(mut index: Index, inbox: &mpsc::Receiver<Question>) {
         let (mut question, mut busy) = (Ok(first), Duration::ZERO);
         while let Ok((stacks, reply)) = question {
             let began = Instant::now();
-            index.load(&stacks);
-            let _ = reply.send(index.frames(&stacks));
+            let failed = !index.load(&stacks);
+            let _ = reply.send(Answer { frames: index.frames(&stacks), failed });
             busy += began.elapsed();
             question = inbox.recv_timeout((busy * IDLE_FACTOR).clamp(SHORTEST_IDLE, LONGEST_IDLE));
         }

@@ -44,10 +44,10 @@ impl Index {
         Self { images, is_own, program, loader: None, has_warned: false, known: HashMap::new() }
     }
 
-    /// Opens the debug information if `stacks` need it. After a failure, the next call tries again.
-    pub(super) fn load(&mut self, stacks: &[Vec<usize>]) {
+    /// Opens the debug information if `stacks` need it. False after a failure, and the next call tries again.
+    pub(super) fn load(&mut self, stacks: &[Vec<usize>]) -> bool {
         if self.loader.is_some() || stacks.iter().all(|stack| self.knows(stack)) {
-            return;
+            return true;
         }
         if self.is_own {
             self.images = images::loaded();
@@ -63,6 +63,7 @@ impl Index {
             }
         }
         self.has_warned = self.loader.is_none();
+        self.loader.is_some()
     }
 
     fn knows(&self, stack: &[usize]) -> bool {
