@@ -171,13 +171,7 @@ impl Processor {
         match self.0.lanes.offer(record) {
             Offered::Taken => {}
             Offered::Filled(lane) => sender.push(false, |queue| queue.empty_lane(lane)),
-            Offered::Refused if record.len() > largest(false) => {
-                self.push_record(self.resource(), record, false)
-            }
-            Offered::Refused => sender.push(false, |queue| {
-                queue.push(self.resource(), record, false);
-                queue.open_lanes_if_busy(self.resource());
-            }),
+            Offered::Refused => self.push_record(self.resource(), record, false),
         }
     }
 
@@ -192,7 +186,10 @@ impl Processor {
             record.append_to(&mut run);
             self.push_records(resource, &run, note);
         } else if let Some(sender) = self.sender() {
-            sender.push(note, |queue| queue.push(resource, record, note));
+            sender.push(note, |queue| {
+                queue.push(resource, record, note);
+                queue.open_lanes_if_busy(self.resource());
+            });
         }
     }
 

@@ -13,8 +13,11 @@ use crate::{
     lifecycle::Event,
     note::{Cause, Note, reporter, stack::Capture},
     recorder,
-    request::blocking::RouteSet,
-    request::{blocking::MOST_BLOCKED, group::RequestGroup, table},
+    request::{
+        blocking::{MOST_BLOCKED, RouteSet},
+        group::RequestGroup,
+        table,
+    },
     sys::{snapshot::ThreadId, threads},
     util::{
         clock::{self, MILLISECOND, Nanos, SECOND},
