@@ -75,7 +75,7 @@ impl RouteSet {
     const ALL: Self = Self(u64::MAX);
 
     fn of(key: RouteKey) -> Self {
-        Self(1 << (key.0 % 64))
+        Self(1 << (key.0 >> 58))
     }
 
     pub(super) fn union(self, other: Self) -> Self {
@@ -99,9 +99,14 @@ pub(super) struct RouteKey(u64);
 
 impl RouteKey {
     pub(super) fn of(entry: &Entry) -> Self {
+        if let Some(task) = entry.links().task() {
+            // Fibonacci hashing, which spreads addresses over the high bits. A request may have thousands of tasks.
+            return Self(
+                (std::ptr::from_ref(task.started_at).addr() as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15),
+            );
+        }
         let mut hasher = DefaultHasher::new();
-        let place = entry.links().task().map(|task| std::ptr::from_ref(task.started_at));
-        (place, entry.record().map(RequestRecord::route_or_path)).hash(&mut hasher);
+        entry.record().map(RequestRecord::route_or_path).hash(&mut hasher);
         Self(hasher.finish())
     }
 }
