@@ -14,6 +14,8 @@ use std::{
     time::Duration,
 };
 
+#[cfg(feature = "serve")]
+pub(crate) use self::sightings::ticks;
 use self::{heartbeat::Heartbeat, sightings::Sightings};
 use super::{
     RequestHandle,

@@ -1,6 +1,9 @@
 //! Which threads are inside a request's code, for how long they have been, and which of them are blocked.
 
-use std::sync::{Arc, Weak, atomic::Ordering};
+use std::sync::{
+    Arc, Weak,
+    atomic::{AtomicU64, Ordering},
+};
 
 use crate::{
     request::{
@@ -18,6 +21,16 @@ use crate::{
 const QUIET: Nanos = 200 * MILLISECOND;
 /// A poll that has computed for this long is blocked. Shorter ones would gain nothing from more threads.
 const LONGEST_COMPUTATION: Nanos = 100 * MILLISECOND;
+
+/// Relaxed: a plain counter.
+static TICKS: AtomicU64 = AtomicU64::new(0);
+
+/// A count that goes up every [`TICK`] while any request's code is being run.
+#[cfg(feature = "serve")]
+#[inline]
+pub(crate) fn ticks() -> u64 {
+    TICKS.load(Ordering::Relaxed)
+}
 
 #[derive(Debug)]
 struct Sighting {
@@ -86,6 +99,7 @@ impl Sightings {
         self.ticked = now >= self.tick_at;
         if self.ticked {
             self.tick_at = now + TICK;
+            TICKS.fetch_add(1, Ordering::Relaxed);
             self.find_owners(now);
             self.find_blocked(now);
         }

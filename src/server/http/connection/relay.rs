@@ -12,21 +12,15 @@ use std::{
 };
 
 use crate::{
-    request::RequestHandle,
+    request::{RequestHandle, watchdog},
     server::http::task,
-    util::clock::{self, MILLISECOND, Nanos},
 };
-
-/// A wake-up is given after this long, and up to twice this many frames, even if the poll goes on. The clock
-/// is not read for each frame, because that costs as much as a small one.
-const LONGEST_HELD: Nanos = MILLISECOND;
-const FRAMES_A_READING: u32 = 3;
 
 struct Held {
     connection: Arc<Relay>,
-    /// When the clock was first read.
-    since: Option<Nanos>,
-    frames: u32,
+    /// It is given after the watchdog's next tick, even if the poll goes on. Reading the clock would cost as
+    /// much as a small frame.
+    tick: u64,
 }
 
 thread_local! {
@@ -47,7 +41,7 @@ impl Wake for Relay {
             task::wake_for_any_thread(&self.0);
         } else if !IN_STREAM.get() {
             self.0.wake_by_ref();
-        } else if let Some(earlier) = HELD.replace(Some(Held { connection: self, since: None, frames: 0 })) {
+        } else if let Some(earlier) = HELD.replace(Some(Held { connection: self, tick: watchdog::ticks() })) {
             task::wake_for_any_thread(&earlier.connection.0);
         }
     }
@@ -77,20 +71,8 @@ impl Drop for InStream {
 /// To be called before a body is asked for a frame.
 #[inline]
 pub(in crate::server::http) fn before_frame() {
-    let overdue = HELD.with_borrow_mut(|held| held.take_if(Held::is_overdue));
+    let overdue = HELD.with_borrow_mut(|held| held.take_if(|held| held.tick != watchdog::ticks()));
     if let Some(held) = overdue {
         task::wake_for_any_thread(&held.connection.0);
-    }
-}
-
-impl Held {
-    /// Counts a frame.
-    #[inline]
-    fn is_overdue(&mut self) -> bool {
-        self.frames += 1;
-        self.frames.is_multiple_of(FRAMES_A_READING) && {
-            let now = clock::now();
-            now - *self.since.get_or_insert(now) >= LONGEST_HELD
-        }
     }
 }
