@@ -159,12 +159,7 @@ impl Entry {
             None => self.waker = Some(waker.clone()),
         }
         self.wakes = self.wakes.saturating_add(u32::from(!probed));
-        // Until the drain cuts it a task has no deadline, so any time will do, and the clock need not be read.
-        let now = if self.state.kind().is_task() && self.state.deadline() == NEVER {
-            0
-        } else {
-            self.group().now()
-        };
+        let now = if self.state.times_pending_polls() { self.group().now() } else { 0 };
         self.handle_at(Event::Pending, now) == Action::None
     }
 

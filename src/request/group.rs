@@ -231,9 +231,11 @@ impl RequestGroup {
         }
     }
 
-    /// Counts a timeout. True for the one that reaches `term_on_timeout`.
-    pub(super) fn count_timeout(&self) -> bool {
-        self.tally.lock().count(self.now(), self.live.threshold(), self.live.timeout_window.get())
+    /// Counts a timeout. Gives the total, and true for the one that reaches `term_on_timeout`.
+    pub(super) fn count_timeout(&self, now: Nanos) -> (u64, bool) {
+        let mut tally = self.tally.lock();
+        let reached = tally.count(now, self.live.threshold(), self.live.timeout_window.get());
+        (tally.total(), reached)
     }
 
     pub(crate) fn timeouts(&self) -> u64 {

@@ -115,6 +115,25 @@ impl InFlight {
         cx: &mut Context<'_>,
         mut inner: impl FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, Failed>> {
+        if !self.slot.is_alerted() && !blocking::applies_to(self.slot) {
+            self.polled = true;
+            match self.run_here(false, || inner(cx)) {
+                Ok(Poll::Ready(output)) => return Poll::Ready(Ok(output)),
+                Err(payload) => return Poll::Ready(Err(self.panicked(payload))),
+                Ok(Poll::Pending) if self.park(cx.waker(), false) => return Poll::Pending,
+                Ok(Poll::Pending) => {}
+            }
+        }
+        self.poll_alerted(cx, &mut inner)
+    }
+
+    /// For an entry that the watchdog wants something of, or whose route blocks.
+    #[cold]
+    fn poll_alerted<T>(
+        &mut self,
+        cx: &mut Context<'_>,
+        inner: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
+    ) -> Poll<Result<T, Failed>> {
         if blocking::applies_to(self.slot) {
             match blocking::admit(self.slot, !self.polled) {
                 Admission::Poll => {}
@@ -127,41 +146,49 @@ impl InFlight {
         }
         self.polled = true;
         loop {
-            let action = if self.slot.is_alerted() {
-                self.slot.with(|entry| entry.handle(Event::Poll))
-            } else {
-                Action::None
-            };
+            let (action, may_take_stack) = self.slot.with(|entry| Self::ask(entry, Event::Poll));
             let polled = match action {
                 Action::Reply => Err(Failed::Noted),
-                Action::Probe(probe) => self.probe(probe, cx.waker(), &mut inner),
+                Action::Probe(probe) => self.probe(probe, may_take_stack, cx.waker(), inner),
                 _ => self.run(|| inner(cx)),
             };
             match polled {
                 Ok(Poll::Ready(output)) => return Poll::Ready(Ok(output)),
                 Err(failed) => return Poll::Ready(Err(failed)),
-                Ok(Poll::Pending) => self.waited = true,
-            }
-            let probed = action != Action::None || probe::is_probe(cx.waker());
-            if self.slot.with(|entry| entry.park(probe::real(cx.waker()), probed)) {
-                return Poll::Pending;
+                Ok(Poll::Pending) if self.park(cx.waker(), action != Action::None) => return Poll::Pending,
+                Ok(Poll::Pending) => {}
             }
         }
     }
 
-    /// Polls with a waker that notes where the future waits.
+    /// Gives the machine `event`. With its action comes whether the cap allows the stack that a probe would take.
+    fn ask(entry: &mut Entry, event: Event) -> (Action, bool) {
+        let now = entry.group().now();
+        match entry.handle_at(event, now) {
+            action @ Action::Probe(Probe::Note(cause)) => {
+                (action, PendingNote::may_take_stack(entry, cause, false, now))
+            }
+            action => (action, true),
+        }
+    }
+
+    /// After a pending poll. False if the future must be polled again.
+    #[inline]
+    fn park(&mut self, waker: &Waker, probed: bool) -> bool {
+        self.waited = true;
+        self.slot.with(|entry| entry.park(probe::real(waker), probed || probe::is_probe(waker)))
+    }
+
+    /// Polls with a waker that notes where the future waits, if that is `allowed`.
     #[cold]
     fn probe<T>(
         &mut self,
         probe: Probe,
+        allowed: bool,
         waker: &Waker,
         inner: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Result<Poll<T>, Failed> {
         self.waited = true;
-        let allowed = match probe {
-            Probe::Sample => true,
-            Probe::Note(cause) => self.slot.with(|entry| PendingNote::may_take_stack(entry, cause, false)),
-        };
         // First, so that this poll also reaches the children that share its task.
         let children = allowed.then(|| sampling::ask_children(self.handle(), waker)).flatten();
         let (polled, capture) = self.run(|| match allowed {
@@ -181,9 +208,10 @@ impl InFlight {
 
     /// Gives the machine `event`, and writes the note if that calls for one.
     fn report(&self, event: Event, complete: impl FnOnce(PendingNote) -> PendingNote) {
-        let opened = self.slot.with(|entry| match entry.handle(event) {
-            Action::Report(cause) => Some(PendingNote::open(self.slot, entry, cause, false)),
-            _ => None,
+        let opened = self.slot.with(|entry| {
+            let now = entry.group().now();
+            let Action::Report(cause) = entry.handle_at(event, now) else { return None };
+            Some(PendingNote::open(self.slot, entry, cause, false, now))
         });
         if let Some(note) = opened {
             complete(note).submit();
@@ -275,11 +303,15 @@ impl InFlight {
     /// The future is being dropped before its end. If that is worth a note, `inner` gets a last poll.
     #[cold]
     pub(crate) fn cancel(&mut self, mut inner: impl FnMut(&mut Context<'_>) -> Poll<()>) {
-        let (action, quiet) = self.slot.with(|entry| {
+        let (action, may_take_stack, quiet) = self.slot.with(|entry| {
             let by_drain = entry.responder().is_some_and(|responder| responder.is_closed_by_drain());
-            let action = entry.handle(Event::Dropped { by_drain });
-            let quiet = action == Action::ReportQuietly;
-            (action, quiet.then(|| PendingNote::open(self.slot, entry, Cause::Cancelled, false)))
+            let (action, may_take_stack) = Self::ask(entry, Event::Dropped { by_drain });
+            let quiet = (action == Action::ReportQuietly).then(|| entry.group().now());
+            (
+                action,
+                may_take_stack,
+                quiet.map(|now| PendingNote::open(self.slot, entry, Cause::Cancelled, false, now)),
+            )
         });
         if let Some(note) = quiet {
             note.submit_quietly();
@@ -288,7 +320,7 @@ impl InFlight {
             let why = if thread::panicking() || tokio::runtime::Handle::try_current().is_err() {
                 "it was dropped where it cannot be polled"
             } else {
-                let _ = self.probe(probe, Waker::noop(), &mut inner);
+                let _ = self.probe(probe, may_take_stack, Waker::noop(), &mut inner);
                 "it went on as it was dropped"
             };
             self.report(Event::Probed(probe), |note| note.with_stack(Capture::Missing(why), None));

@@ -3,7 +3,10 @@
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
     sync::Arc,
+    time::{Duration, SystemTime},
 };
+
+use http::StatusCode;
 
 use super::{
     RequestHandle, cap::Caps, census::Census, entry::Entry, events::RequestEvent, group::RequestGroup,
@@ -18,9 +21,20 @@ use crate::{
     util::clock::{self, Nanos},
 };
 
+/// What a note needs that its slot will not still have. The thread that answers keeps only this, and the
+/// reporter builds the note: a crowd of timeouts makes thousands before the reporter has a processor.
 pub(super) struct PendingNote {
-    /// Without its request, which is read from the record off the thread that answers.
-    note: Note,
+    cause: Cause,
+    at: SystemTime,
+    elapsed: Nanos,
+    budget: Nanos,
+    status: Option<StatusCode>,
+    blocked: bool,
+    counted: bool,
+    /// The worker's timeouts so far.
+    count: u64,
+    /// The panic's message, or the error's.
+    message: Option<String>,
     /// Where it was last.
     capture: Capture,
     /// The poll that `capture` is to be of, if another thread takes it.
@@ -30,11 +44,9 @@ pub(super) struct PendingNote {
     /// The time and the wake-ups since the last sample in `history`.
     unsampled: (Nanos, u32),
     census: Option<Arc<Census>>,
-    trace: Option<Arc<dyn Trace>>,
-    group: Arc<RequestGroup>,
     server_fault: bool,
-    /// This is the timeout that reached `term_on_timeout`.
-    retires: bool,
+    /// Its worker, if this is the timeout that reached `term_on_timeout`.
+    retires: Option<Arc<RequestGroup>>,
     /// An earlier note of this request is still with the reporter, and must reach the span first.
     follows: bool,
     claim: Claim,
@@ -50,63 +62,63 @@ impl Drop for Claim {
 }
 
 impl PendingNote {
-    pub(super) fn may_take_stack(entry: &Entry, cause: Cause, blocked: bool) -> bool {
-        let group = entry.group();
-        let server_fault = entry.state().is_server_fault(cause, blocked, group.now());
+    pub(super) fn may_take_stack(entry: &Entry, cause: Cause, blocked: bool, now: Nanos) -> bool {
+        let (group, server_fault) = (entry.group(), entry.state().is_server_fault(cause, blocked, now));
         group.caps().allows_stack(server_fault)
             || (server_fault && cause == Cause::Timeout && group.is_near_threshold())
     }
 
     /// For `Action::Report`, under the same lock: counts the request, and keeps what the note needs.
-    pub(super) fn open(slot: &'static Slot, entry: &mut Entry, cause: Cause, blocked: bool) -> Self {
-        let (group, state) = (entry.group().clone(), entry.state());
-        let now = group.now();
+    pub(super) fn open(
+        slot: &'static Slot,
+        entry: &mut Entry,
+        cause: Cause,
+        blocked: bool,
+        now: Nanos,
+    ) -> Self {
+        let (group, state) = (entry.group(), entry.state());
         let server_fault = state.is_server_fault(cause, blocked, now);
-        let mut note = Note::new(cause, None, entry.elapsed());
-        note.budget = entry.allowed();
-        note.wait = entry.wait();
-        note.status = entry.status().filter(|_| matches!(state.kind(), Kind::Request | Kind::Body));
-        note.blocked = blocked;
-        note.worker_index = group.index();
-        note.counted = server_fault && matches!(cause, Cause::Timeout | Cause::Stalled);
-        let retires = note.counted && group.count_timeout();
-        note.count = group.timeouts();
+        let counted = server_fault && matches!(cause, Cause::Timeout | Cause::Stalled);
+        let (count, retires) = if counted { group.count_timeout(now) } else { (group.timeouts(), false) };
 
-        let mut history = Vec::new();
-        let mut sampled_at = state.budget().started();
+        let (mut budget, mut sampled_at) = (state.budget().allowed(), state.budget().started());
+        let (mut history, mut wakes) = (Vec::new(), entry.wakes());
         if cause == Cause::Stalled {
             // What a body did while it moved is not why it stopped.
-            let limit = if blocked { state.budget().granted() } else { clock::NEVER };
-            note.budget = clock::duration(state.stall_timeout().min(limit));
-            sampled_at = now.saturating_sub(clock::limit(note.budget));
-        } else if let Some(samples) = entry.samples() {
-            history = samples.history().to_vec();
-            sampled_at = if history.is_empty() { sampled_at } else { samples.taken_at() };
+            budget = state.stall_timeout().min(if blocked { state.budget().granted() } else { clock::NEVER });
+            (sampled_at, wakes) = (now.saturating_sub(budget), 0);
+        } else if let Some(samples) = entry.samples().filter(|samples| !samples.history().is_empty()) {
+            (history, sampled_at) = (samples.history().to_vec(), samples.taken_at());
         }
-        let wakes = if cause == Cause::Stalled { 0 } else { entry.wakes() };
-        let follows = entry.has_pending_notes();
-        entry.add_note(cause);
-        Self {
-            note,
+        let note = Self {
+            cause,
+            at: SystemTime::now(),
+            elapsed: state.elapsed(now),
+            budget,
+            status: entry.status().filter(|_| matches!(state.kind(), Kind::Request | Kind::Body)),
+            blocked,
+            counted,
+            count,
+            message: None,
             capture: Capture::Nothing,
             poll: None,
             children: None,
             history,
             unsampled: (now.saturating_sub(sampled_at), wakes),
             census: None,
-            trace: entry.trace().cloned(),
-            group,
             server_fault,
-            retires,
-            follows,
+            retires: retires.then(|| group.clone()),
+            follows: entry.has_pending_notes(),
             claim: Claim(slot),
-        }
+        };
+        entry.add_note(cause);
+        note
     }
 
     /// Also notes who else is there, before the request lets go of what they may be waiting for.
     pub(super) fn with_stack(mut self, capture: Capture, children: Option<Arc<ChildSamples>>) -> Self {
         if !capture.is_capped() {
-            self.census = Some(self.group.census());
+            self.census = Some(self.claim.0.with(|entry| entry.group().clone()).census());
         }
         Self { capture, children, ..self }
     }
@@ -115,18 +127,16 @@ impl PendingNote {
         Self { poll, ..self.with_stack(capture, None) }
     }
 
-    pub(super) fn with_panic(mut self, message: String, capture: Capture) -> Self {
-        self.note.panic = Some(message);
-        Self { capture, ..self }
+    pub(super) fn with_panic(self, message: String, capture: Capture) -> Self {
+        Self { message: Some(message), capture, ..self }
     }
 
-    pub(super) fn with_error(mut self, error: Option<String>) -> Self {
-        self.note.error = error;
-        self
+    pub(super) fn with_error(self, error: Option<String>) -> Self {
+        Self { message: error, ..self }
     }
 
     pub(super) fn submit(self) {
-        let retiring = self.retires.then(|| self.group.clone());
+        let retiring = self.retires.clone();
         reporter::run(move |symbols| self.deliver(symbols));
         // Not left to the reporter, which a span processor of the application's may hold up.
         if let Some(group) = retiring {
@@ -135,22 +145,40 @@ impl PendingNote {
     }
 
     fn deliver(mut self, symbols: &mut Symbols) {
-        self.note.request = self.request();
-        self.describe(symbols);
-        let Self { mut note, trace, group, server_fault, retires, claim, .. } = self;
+        let (mut note, group, trace) = self.build();
+        self.describe(&mut note, &group, symbols);
         // The log gets the note even if a span processor of the application's panics over it.
         let _ = catch_unwind(AssertUnwindSafe(|| match (trace, group.sink()) {
             (Some(trace), _) => trace.note(&mut note, true),
             (None, Some(sink)) => sink.note(&note),
             (None, None) => {}
         }));
-        group.publish(note, server_fault, retires);
-        drop(claim);
+        group.publish(note, self.server_fault, self.retires.is_some());
+    }
+
+    /// The note without its stacks, and where it goes.
+    fn build(&mut self) -> (Note, Arc<RequestGroup>, Option<Arc<dyn Trace>>) {
+        let (group, trace, wait) =
+            self.claim.0.with(|entry| (entry.group().clone(), entry.trace().cloned(), entry.wait()));
+        let panic = self.message.take_if(|_| self.cause == Cause::Panic);
+        let note = Note {
+            at: self.at,
+            budget: clock::duration(self.budget),
+            wait,
+            status: self.status,
+            blocked: self.blocked,
+            counted: self.counted,
+            count: self.count,
+            panic,
+            error: self.message.take(),
+            worker_index: group.index(),
+            ..Note::new(self.cause, self.request(), Duration::from_nanos(self.elapsed))
+        };
+        (note, group, trace)
     }
 
     /// Turns the stacks into the note's frames.
-    fn describe(&mut self, symbols: &mut Symbols) {
-        let (note, group) = (&mut self.note, &self.group);
+    fn describe(&mut self, note: &mut Note, group: &RequestGroup, symbols: &mut Symbols) {
         let pressed = || group.is_pressed();
         let capture = std::mem::replace(&mut self.capture, Capture::Nothing);
         if note.cause == Cause::Panic {
@@ -216,12 +244,12 @@ impl PendingNote {
     pub(super) fn submit_quietly(mut self) {
         let follows = self.follows;
         let deliver = move || {
-            self.note.request = self.request();
-            if let Some(trace) = &self.trace {
-                trace.note(&mut self.note, false);
+            let (mut note, group, trace) = self.build();
+            if let Some(trace) = trace {
+                trace.note(&mut note, false);
             }
-            self.group.announce_note(&Arc::new(self.note));
-            drop(self.claim);
+            group.announce_note(&Arc::new(note));
+            drop(self);
         };
         if follows { reporter::run(|_| deliver()) } else { deliver() }
     }

@@ -405,6 +405,13 @@ impl State {
         }
     }
 
+    /// Whether [`Event::Pending`] needs the time. Otherwise the watchdog's timer is soon enough, and any time up to
+    /// now will do, which saves reading the clock.
+    #[inline]
+    pub(crate) fn times_pending_polls(&self) -> bool {
+        self.kind == Kind::Body || self.protocol != Protocol::Http || self.cut
+    }
+
     /// Whether the next poll must ask what to do.
     #[inline]
     pub(crate) fn is_alerted(&self) -> bool {

@@ -18,7 +18,8 @@ impl Tally {
         self.total += 1;
         let Some(threshold) = threshold.filter(|_| !self.tripped) else { return false };
         if window != NEVER {
-            self.recent.push_back(now);
+            // Threads may come here in another order than they read the clock.
+            self.recent.push_back(self.recent.back().map_or(now, |latest| now.max(*latest)));
             let stale = self.recent.partition_point(|at| now.saturating_sub(*at) > window);
             self.recent.drain(..stale);
         }

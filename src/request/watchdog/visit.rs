@@ -30,7 +30,7 @@ enum Step {
     Wake(Option<Waker>),
     /// `stack` is false if the cap allows none.
     Report {
-        note: Box<PendingNote>,
+        note: PendingNote,
         cause: Cause,
         blocked: Option<OnePoll>,
         stack: bool,
@@ -58,7 +58,7 @@ pub(super) fn visit(slot: &'static Slot, round: &Round) -> Nanos {
         Step::Report { note, cause, blocked, stack, is_body } => {
             // The stack is asked for before the answer, because a closed connection may be what the
             // handler is waiting for, and the note is submitted after it, because that can take longer.
-            let note = with_stack(*note, cause, blocked, stack, is_body);
+            let note = with_stack(note, cause, blocked, stack, is_body);
             let due = visit(slot, round);
             note.submit();
             return due;
@@ -125,8 +125,8 @@ fn decide(slot: &'static Slot, entry: &mut Entry, round: &Round) -> Step {
         }
         Action::SampleThread => blocked.map_or(Step::Wake(None), Step::SampleThread),
         Action::Report(cause) => {
-            let stack = blocked.is_none() || PendingNote::may_take_stack(entry, cause, true);
-            let note = Box::new(PendingNote::open(slot, entry, cause, blocked.is_some()));
+            let stack = blocked.is_none() || PendingNote::may_take_stack(entry, cause, true, now);
+            let note = PendingNote::open(slot, entry, cause, blocked.is_some(), group.now());
             Step::Report { note, cause, blocked, stack, is_body: entry.state().kind() == Kind::Body }
         }
         Action::Answer => {
