@@ -80,8 +80,8 @@ macro_rules! erased {
             let declared = content_length(response.headers());
             $($(#[$only])* if let Some(body) = (response.body_mut() as &mut dyn Any).downcast_mut::<$type>() {
                 let owed = declared.or(body.size_hint().exact()).unwrap_or(0);
-                let inner = mem::take(body);
-                *body = Erased::of_watched(Watched { inner, in_flight: Some(in_flight), protocol, status, grpc_status, owed, broken: false });
+                let (inner, sent) = (mem::take(body), Sent { protocol, grpc_status, owed });
+                *body = Erased::of_watched(Watched { inner, in_flight: Some(in_flight), status, sent, broken: false });
                 return Ok(());
             })*
             Ok(())
@@ -150,15 +150,30 @@ impl<B: Erased> Body for Resumed<B> {
     }
 }
 
+/// What a response's head and its frames so far say of it.
+struct Sent {
+    protocol: Protocol,
+    grpc_status: Option<u8>,
+    /// How many bytes of its `Content-Length` are still to come.
+    owed: u64,
+}
+
+impl Sent {
+    #[inline]
+    fn add(&mut self, frame: &Frame<Bytes>) {
+        if self.protocol != Protocol::Http {
+            self.grpc_status = self.protocol.status_in(frame).or(self.grpc_status);
+        }
+        self.owed = self.owed.saturating_sub(frame.data_ref().map_or(0, |data| data.len() as u64));
+    }
+}
+
 struct Watched<B: Erased> {
     inner: B,
     /// `None` once the request has ended.
     in_flight: Option<InFlight>,
-    protocol: Protocol,
     status: StatusCode,
-    grpc_status: Option<u8>,
-    /// How many bytes of its `Content-Length` are still to come.
-    owed: u64,
+    sent: Sent,
     /// It has been ended in the application's place.
     broken: bool,
 }
@@ -174,8 +189,30 @@ impl<B: Erased> Watched<B> {
     fn complete(&mut self) -> Result<(), InFlight> {
         self.drop_inner();
         let outcome =
-            Outcome { status: Some(self.status), grpc_status: self.grpc_status, ..Outcome::default() };
+            Outcome { status: Some(self.status), grpc_status: self.sent.grpc_status, ..Outcome::default() };
         self.in_flight.take().map_or(Ok(()), |in_flight| in_flight.complete(|| outcome))
+    }
+
+    /// Ends the request with the last thing that the body gave.
+    #[inline(never)]
+    fn end(&mut self, last: Option<Result<Frame<Bytes>, B::Error>>) -> Polled<B::Error> {
+        let Some(in_flight) = &self.in_flight else { return Poll::Ready(last) };
+        if let Some(Err(error)) = &last {
+            in_flight.fail(Cause::BodyError, Some(error.to_string()));
+            self.broken = true;
+            self.drop_inner();
+            self.in_flight = None;
+            return Poll::Ready(last);
+        }
+        if self.sent.owed > 0 {
+            let error = format!("it ended {} bytes short of its Content-Length", self.sent.owed);
+            in_flight.fail(Cause::BodyError, Some(error));
+        }
+        if let Err(failed) = self.complete() {
+            self.in_flight = Some(failed);
+            return self.break_off();
+        }
+        Poll::Ready(last)
     }
 
     /// Ends the body so that the client cannot take it for whole.
@@ -184,7 +221,7 @@ impl<B: Erased> Watched<B> {
         self.broken = true;
         self.drop_inner();
         let cause = self.in_flight.take().and_then(|failed| failed.cause()).unwrap_or(Cause::BodyError);
-        Poll::Ready(Some(match self.protocol {
+        Poll::Ready(Some(match self.sent.protocol {
             Protocol::Grpc => Ok(Frame::trailers(reply::grpc_trailers(cause))),
             _ => Err(B::error(io::Error::other(reply::text(cause).trim_end()))),
         }))
@@ -203,48 +240,26 @@ impl<B: Erased> Body for Watched<B> {
         // the assignment has no earlier value to drop. That value is only ever `Pending`.
         let mut polled = ManuallyDrop::new(Poll::Pending);
         let poll = |cx: &mut Context<'_>| {
-            polled = ManuallyDrop::new(Pin::new(&mut this.inner).poll_frame(cx));
-            if polled.is_ready() { Poll::Ready(()) } else { Poll::Pending }
-        };
-        let ran = ready!(in_flight.poll(cx, poll));
-        let polled = ManuallyDrop::into_inner(polled);
-        let (Ok(()), Poll::Ready(frame)) = (ran, &polled) else {
-            return this.break_off();
-        };
-        let ended = match frame {
-            Some(Ok(frame)) => {
-                if this.protocol != Protocol::Http {
-                    this.grpc_status = this.protocol.status_in(frame).or(this.grpc_status);
+            let frame = Pin::new(&mut this.inner).poll_frame(cx);
+            let has_more = match &frame {
+                Poll::Pending => return Poll::Pending,
+                Poll::Ready(Some(Ok(frame))) => {
+                    this.sent.add(frame);
+                    frame.is_data() && !this.inner.is_end_stream()
                 }
-                this.owed = this.owed.saturating_sub(frame.data_ref().map_or(0, |data| data.len() as u64));
-                frame.is_trailers() || this.inner.is_end_stream()
-            }
-            Some(Err(error)) => {
-                in_flight.fail(Cause::BodyError, Some(error.to_string()));
-                this.broken = true;
-                this.drop_inner();
-                this.in_flight = None;
-                false
-            }
-            None => true,
+                Poll::Ready(_) => false,
+            };
+            polled = ManuallyDrop::new(frame);
+            Poll::Ready(has_more)
         };
-        if ended
-            && this.owed > 0
-            && let Some(in_flight) = &this.in_flight
-        {
-            in_flight.fail(
-                Cause::BodyError,
-                Some(format!("it ended {} bytes short of its Content-Length", this.owed)),
-            );
+        match ready!(in_flight.poll(cx, poll)) {
+            Ok(true) => {
+                in_flight.progress();
+                ManuallyDrop::into_inner(polled)
+            }
+            Ok(false) => this.end(ready!(ManuallyDrop::into_inner(polled))),
+            Err(_) => this.break_off(),
         }
-        if ended && let Err(failed) = this.complete() {
-            this.in_flight = Some(failed);
-            return this.break_off();
-        }
-        if let Some(in_flight) = &mut this.in_flight {
-            in_flight.progress();
-        }
-        polled
     }
 
     fn is_end_stream(&self) -> bool {
@@ -260,8 +275,8 @@ impl<B: Erased> Drop for Watched<B> {
     fn drop(&mut self) {
         let Some(in_flight) = &mut self.in_flight else { return };
         in_flight.cancel(|cx| Pin::new(&mut self.inner).poll_frame(cx).map(drop));
-        if self.protocol != Protocol::Http {
-            self.grpc_status.get_or_insert(Cause::Cancelled.grpc_status());
+        if self.sent.protocol != Protocol::Http {
+            self.sent.grpc_status.get_or_insert(Cause::Cancelled.grpc_status());
         }
         let _ = self.complete();
     }
