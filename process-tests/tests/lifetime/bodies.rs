@@ -59,6 +59,22 @@ async fn body_shorter_than_its_content_length_has_a_note() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
+async fn burst_arrives_before_its_body_goes_on_and_in_fewer_frames_only_over_http2() {
+    let site = Site::start("run", |it| it);
+    let expected = (0..10_000).map(|number| format!("{number}\n")).collect::<String>() + "row\n";
+    for http in BOTH {
+        let (mut response, _) = site.get(http, "/burst/stall").await;
+        let (mut read, mut frames) = (Vec::new(), 0);
+        while read.len() < expected.len() {
+            read.extend(patiently(response.frame()).await.unwrap().unwrap().into_data().unwrap());
+            frames += 1;
+        }
+        assert_eq!(read, expected.as_bytes());
+        assert_eq!(frames < 10_000, matches!(http, Http::Two), "{frames} frames over {http:?}");
+    }
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 1)]
 async fn blocked_body_is_broken_off_and_counted_without_a_stall_timeout() {
     for (host, http) in [("run", Http::One), ("run", Http::Two), ("tls", Http::One), ("tls", Http::Two)] {
         let site = Site::start(host, |it| it.set("service_timeout", 0.5).set("term_on_timeout", 1));

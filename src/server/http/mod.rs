@@ -1,5 +1,6 @@
 //! Connections, and their drain.
 
+mod bursts;
 mod closing;
 mod conn_state;
 mod connection;

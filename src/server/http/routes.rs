@@ -17,11 +17,12 @@ use axum::{
     response::Response,
     routing::{Route, future::RouteFuture},
 };
-use http::{Extensions, HeaderValue};
+use http::{Extensions, HeaderValue, Version};
 use thread_local::ThreadLocal;
 use tower_layer::layer_fn;
 use tower_service::Service;
 
+use super::bursts::Routed;
 use crate::{
     request::{RequestHandle, Responder, reply::REQUEST_ID},
     timeout::{ResponseFuture, TimeoutLayer},
@@ -116,12 +117,16 @@ impl Routes {
     }
 
     #[inline]
-    fn call(&self, number: usize, mut request: Request) -> RouteFuture<Infallible> {
+    fn call(&self, number: usize, mut request: Request) -> Routed {
         if self.generates_ids {
             give_id(&mut request);
         }
         let mut used = self.own().used.borrow_mut();
-        used[number].get_or_insert_with(|| self.all[number].clone()).call(request)
+        let is_http2 = request.version() == Version::HTTP_2;
+        Routed {
+            future: used[number].get_or_insert_with(|| self.all[number].clone()).call(request),
+            is_http2,
+        }
     }
 }
 
@@ -145,7 +150,7 @@ struct Numbered(usize);
 impl Service<Request> for Numbered {
     type Response = Response;
     type Error = Infallible;
-    type Future = ResponseFuture<RouteFuture<Infallible>>;
+    type Future = ResponseFuture<Routed>;
 
     fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
         Poll::Ready(Ok(()))
