@@ -79,8 +79,8 @@ macro_rules! erased {
             let protocol = if asked == Protocol::Http { asked } else { Protocol::of_headers(response.headers()) };
             let declared = content_length(response.headers());
             $($(#[$only])* if let Some(body) = (response.body_mut() as &mut dyn Any).downcast_mut::<$type>() {
-                let owed = declared.or(body.size_hint().exact()).unwrap_or(0);
-                let (inner, sent) = (mem::take(body), Sent { protocol, grpc_status, owed });
+                let length = declared.or(body.size_hint().exact());
+                let (inner, sent) = (mem::take(body), Sent { protocol, grpc_status, length, bytes: 0 });
                 *body = Erased::of_watched(Watched { inner, in_flight: Some(in_flight), status, sent, broken: false });
                 return Ok(());
             })*
@@ -154,8 +154,9 @@ impl<B: Erased> Body for Resumed<B> {
 struct Sent {
     protocol: Protocol,
     grpc_status: Option<u8>,
-    /// How many bytes of its `Content-Length` are still to come.
-    owed: u64,
+    /// Its `Content-Length`.
+    length: Option<u64>,
+    bytes: u64,
 }
 
 impl Sent {
@@ -164,7 +165,21 @@ impl Sent {
         if self.protocol != Protocol::Http {
             self.grpc_status = self.protocol.status_in(frame).or(self.grpc_status);
         }
-        self.owed = self.owed.saturating_sub(frame.data_ref().map_or(0, |data| data.len() as u64));
+        self.bytes += frame.data_ref().map_or(0, |data| data.len() as u64);
+    }
+
+    #[inline]
+    fn is_too_long(&self) -> bool {
+        self.length.is_some_and(|length| self.bytes > length)
+    }
+
+    /// What is wrong with a body that ends here.
+    fn wrong_length(&self) -> Option<String> {
+        let length = self.length.filter(|length| *length != self.bytes)?;
+        Some(match length.checked_sub(self.bytes) {
+            Some(owed) => format!("it ended {owed} bytes short of its Content-Length"),
+            None => format!("it went past its Content-Length of {length}"),
+        })
     }
 }
 
@@ -204,8 +219,7 @@ impl<B: Erased> Watched<B> {
             self.in_flight = None;
             return Poll::Ready(last);
         }
-        if self.sent.owed > 0 {
-            let error = format!("it ended {} bytes short of its Content-Length", self.sent.owed);
+        if let Some(error) = self.sent.wrong_length() {
             in_flight.fail(Cause::BodyError, Some(error));
         }
         if let Err(failed) = self.complete() {
@@ -245,7 +259,7 @@ impl<B: Erased> Body for Watched<B> {
                 Poll::Pending => return Poll::Pending,
                 Poll::Ready(Some(Ok(frame))) => {
                     this.sent.add(frame);
-                    frame.is_data() && !this.inner.is_end_stream()
+                    frame.is_data() && !this.sent.is_too_long() && !this.inner.is_end_stream()
                 }
                 Poll::Ready(_) => false,
             };

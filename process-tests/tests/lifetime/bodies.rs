@@ -47,10 +47,10 @@ async fn body_that_dies_is_broken_for_the_client_and_has_a_note() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 1)]
-async fn body_shorter_than_its_content_length_has_a_note() {
+async fn body_shorter_or_longer_than_its_content_length_has_a_note() {
     let site = Site::start("run", |it| it);
     for http in BOTH {
-        for path in ["/declared/short", "/sized/short"] {
+        for path in ["/declared/short", "/sized/short", "/declared/long", "/sized/long"] {
             let (request, trace) = traced("GET", path);
             assert!(site.connect(http).await.breaks(request).await);
             assert_note(&site.collector.server_span(&trace), "body_error", "");
