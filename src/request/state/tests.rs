@@ -137,6 +137,13 @@ fn body_stalls_only_while_it_is_what_is_waited_for() {
 }
 
 #[test]
+fn body_that_went_pending_after_the_watchdog_read_the_clock_is_not_late() {
+    let mut state = body(3 * SECOND);
+    state.handle(Event::Pending, SECOND + MS);
+    assert_eq!(state.handle(IDLE, SECOND), Action::SampleDue { late: false });
+}
+
+#[test]
 fn body_may_block_for_as_long_as_its_handler_could() {
     let mut state = body(NEVER);
     state.handle(Event::LongPoll, 0);
@@ -167,16 +174,21 @@ proptest! {
     #![proptest_config(crate::seeded())]
 
     #[test]
-    fn request_ends_once_whatever_happens(steps in prop::collection::vec((0..14usize, 0..700 * MS), 0..60)) {
+    fn request_ends_once_whatever_happens(
+        steps in prop::collection::vec((0..14usize, 0..700 * MS, 0..300 * MS), 0..60),
+    ) {
         let events = [
             IDLE, blocked(SECOND), Event::LongPoll, Event::SampleWanted, Event::Cut, Event::Poll, Event::Pending,
             Event::Probed(Probe::Note(Cause::Timeout)), Event::BeginBody, Event::Progress, Event::Fail(Cause::Panic),
             Event::Dropped { by_drain: false }, Event::Extend(SECOND),
         ];
-        let (mut state, mut now, mut endings) = (State::new(Terms { slow_after: SECOND, ..terms(2 * SECOND) }), 0, 0);
-        for (step, pause) in steps {
+        let terms = Terms { slow_after: 2 * SECOND, stall_timeout: SECOND, ..terms(3 * SECOND) };
+        let (mut state, mut now, mut endings) = (State::new(terms), SECOND, 0);
+        for (step, pause, lag) in steps {
             now += pause;
-            endings += usize::from(match events.get(step).map(|event| state.handle(*event, now)) {
+            // The first three are the watchdog's, whose time is that of its round's start.
+            let at = if step < 3 { now - lag } else { now };
+            endings += usize::from(match events.get(step).map(|event| state.handle(*event, at)) {
                 Some(Action::Report(cause)) => cause != Cause::Slow,
                 Some(action) => action == Action::ReportQuietly,
                 None => state.complete(),

@@ -65,6 +65,7 @@ pub(super) fn first_sample(budget: &Budget, service_timeout: Nanos) -> Nanos {
 }
 
 impl State {
+    /// `now` is from the start of the watchdog's round, so it may be earlier than times that the future has given.
     pub(super) fn on_timer(&mut self, observed: Observed, now: Nanos) -> Action {
         match self.stage {
             Stage::Running => self.while_running(observed, now),
@@ -148,7 +149,8 @@ impl State {
         let (elapsed, allowed) = (self.elapsed(now), self.budget.allowed());
         let (interval, late) = match self.kind {
             Kind::Body => {
-                (elapsed / 2, self.deadline() != NEVER && now - self.stalled_since >= self.stall_timeout / 2)
+                let stalled_for = now.saturating_sub(self.stalled_since);
+                (elapsed / 2, self.deadline() != NEVER && stalled_for >= self.stall_timeout / 2)
             }
             _ if allowed == NEVER => (elapsed / 2, false),
             _ => (allowed / (Nanos::from(MOST_SAMPLES) + 1), elapsed >= allowed / 2),
