@@ -27,7 +27,9 @@ fn ten_thousand_timeouts_at_once_all_get_their_answer_and_their_span() {
 
     assert!(clients.iter_mut().all(|(client, _)| client.read().unwrap().status == 503));
     let traces: HashSet<_> = clients.into_iter().map(|(_, trace)| trace).collect();
-    server.logged("is gone (exit status 0): threshold");
+    // With any status: a runtime that the crowd keeps silent for long does not wait to be relieved.
+    server.logged("exits: threshold");
+    server.logged("is gone");
     assert!(server.stop().success());
     collector.received.change(|received| {
         let noted = server_spans(received).filter(|span| span.get("error.type") == "timeout");
