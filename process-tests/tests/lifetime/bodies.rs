@@ -50,10 +50,14 @@ async fn body_that_dies_is_broken_for_the_client_and_has_a_note() {
 async fn body_shorter_or_longer_than_its_content_length_has_a_note() {
     let site = Site::start("run", |it| it);
     for http in BOTH {
-        for path in ["/declared/short", "/sized/short", "/declared/long", "/sized/long"] {
-            let (request, trace) = traced("GET", path);
-            assert!(site.connect(http).await.breaks(request).await);
-            assert_note(&site.collector.server_span(&trace), "body_error", "");
+        for (how, said) in [("short", "ended 3 bytes short"), ("long", "went past its Content-Length of 8")] {
+            for framing in ["declared", "sized"] {
+                let (request, trace) = traced("GET", &format!("/{framing}/{how}"));
+                assert!(site.connect(http).await.breaks(request).await);
+                let span = site.collector.server_span(&trace);
+                assert_note(&span, "body_error", "");
+                assert!(span.event("exception").unwrap()["exception.message"].contains(said), "{span:?}");
+            }
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Sends a burst of small chunks in few HTTP/2 frames, each of which costs both ends far more than copying a chunk.
 //!
-//! A chunk never waits for one that is not ready. This is inside the layer, so that a body that has given
-//! chunks and is then pending does not count as standing still while its client has yet to read them.
+//! No chunk is kept back when the body is pending. This is inside the layer, so that such a body
+//! does not count as standing still while its client has yet to read the joined chunks.
 
 use std::{
     convert::Infallible,
@@ -19,8 +19,8 @@ use crate::request::{reply::Protocol, watchdog};
 const LARGEST_JOINED: usize = 1 << 10;
 /// Joining stops at this size, which is well within the frame size that every client must take.
 const ENOUGH: usize = 8 << 10;
-/// So many small chunks within one tick of the watchdog are a burst. They show that the body neither computes
-/// nor blocks for long, either of which would hold up the chunks that are being joined.
+/// So many small chunks within one tick of the watchdog are a burst. A body that is slow to make each chunk
+/// has none, so its chunks do not wait for each other.
 const BURST: usize = 16;
 
 type Item = Option<Result<Frame<Bytes>, axum::Error>>;
@@ -56,7 +56,7 @@ struct Joining<T> {
     /// How many small chunks in a row have been ready, and the tick in which they were.
     streak: (usize, u64),
     /// What came after the chunks that were joined last.
-    next: Option<Box<Item>>,
+    next: Option<Box<Poll<Item>>>,
 }
 
 impl<T: Fn() -> u64> Joining<T> {
@@ -82,7 +82,11 @@ impl<T: Fn() -> u64 + Unpin> http_body::Body for Joining<T> {
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Item> {
         if let Some(next) = self.next.take() {
-            return Poll::Ready(*next);
+            // The body may be yielding to other tasks. Its own wake-up may have been spent since.
+            if next.is_pending() {
+                cx.waker().wake_by_ref();
+            }
+            return *next;
         }
         let mut joined = BytesMut::new();
         while joined.is_empty() || (joined.len() < ENOUGH && !self.inner.is_end_stream()) {
@@ -91,9 +95,7 @@ impl<T: Fn() -> u64 + Unpin> http_body::Body for Joining<T> {
                 Some(data) if !data.is_empty() => joined.extend_from_slice(data),
                 _ if joined.is_empty() => return polled,
                 _ => {
-                    if let Poll::Ready(next) = polled {
-                        self.next = Some(Box::new(next));
-                    }
+                    self.next = Some(Box::new(polled));
                     break;
                 }
             }
@@ -165,7 +167,8 @@ mod tests {
     #[test]
     fn burst_is_joined_up_to_where_the_body_waits() {
         let steps = [rows(BURST + 3), vec![Step::Pending], rows(2)].concat();
-        let expected = [rows(BURST), vec![Step::Data(b"rowrowrow".to_vec())], rows(2)].concat();
+        let expected =
+            [rows(BURST), vec![Step::Data(b"rowrowrow".to_vec()), Step::Pending], rows(2)].concat();
         assert_eq!(joined(steps, || 0), expected);
     }
 
@@ -179,7 +182,7 @@ mod tests {
         #![proptest_config(crate::seeded())]
 
         #[test]
-        fn bytes_and_the_end_keep_their_order(
+        fn bytes_waits_and_the_end_keep_their_order(
             steps in prop::collection::vec(
                 prop_oneof![
                     1 => Just(Step::Pending),
@@ -191,7 +194,8 @@ mod tests {
         ) {
             let mut sent = joined(steps.iter().cloned().chain(end.clone()).collect(), || 0);
             prop_assert_eq!(sent.pop_if(|last| matches!(last, Step::Trailers | Step::Error)), end);
-            prop_assert_eq!(bytes(&sent), bytes(&steps));
+            let between_waits = |steps: &[Step]| Vec::from_iter(steps.split(|step| *step == Step::Pending).map(bytes));
+            prop_assert_eq!(between_waits(&sent), between_waits(&steps));
             prop_assert!(sent.iter().all(|step| !matches!(step, Step::Data(data) if data.len() > ENOUGH + LARGEST_JOINED)));
         }
     }
