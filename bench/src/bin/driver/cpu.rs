@@ -58,9 +58,10 @@ pub fn streams(options: &Options) -> Result<()> {
             let [cpu, layer_cpu] = [&ours, &layer].map(|it| paired(it, &bare, |it, bare| it / bare));
             let [pace, layer_pace] = [&ours, &layer].map(|it| speed(it, &bare));
             row!(
-                "{name} | {} | {cpu:.2}, {layer_cpu:.2} | {pace:.2}, {layer_pace:.2} | {}",
+                "{name} | {} | {cpu:.2}, {layer_cpu:.2} | {pace:.2}, {layer_pace:.2} | {}; {}",
                 times(&[&ours, &layer, &bare]),
-                verdict("a speed of 0.97", pace.min(layer_pace) >= 0.97)
+                verdict("0.97 under `run`", pace >= 0.97),
+                verdict("under the layer", layer_pace >= 0.97)
             );
         }
     }
