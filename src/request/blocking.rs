@@ -8,13 +8,14 @@
 mod reserve;
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, VecDeque},
     hash::{DefaultHasher, Hash, Hasher},
     panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         OnceLock,
         atomic::{AtomicU64, AtomicUsize, Ordering},
     },
+    task::Waker,
     thread::{self, ThreadId},
 };
 
@@ -128,6 +129,10 @@ struct Policy {
     /// How many threads have been seen blocked.
     blocked: usize,
     routes: HashMap<RouteKey, BlockingRoute>,
+    /// The tasks that wait their turn. One is woken when a poll that was handed over ends, and all after the last
+    /// and at each update. If they only yielded, no thread would be idle, and so none would take the tasks that a
+    /// lost one has queued.
+    waiting: VecDeque<Waker>,
 }
 
 #[derive(Debug)]
@@ -191,7 +196,22 @@ impl Blocking {
         }
         policy.blocked = policy.routes.values().map(|route| route.blocked).sum();
         let routes = policy.routes.keys().copied().map(RouteSet::of);
-        if every_route { RouteSet::ALL } else { routes.fold(RouteSet::default(), RouteSet::union) }
+        let routes =
+            if every_route { RouteSet::ALL } else { routes.fold(RouteSet::default(), RouteSet::union) };
+        let waiting = std::mem::take(&mut policy.waiting);
+        drop(policy);
+        waiting.into_iter().for_each(Waker::wake);
+        routes
+    }
+
+    fn end_hand_over(&self) {
+        let was_last = self.handed_over.fetch_sub(1, Ordering::Relaxed) == 1;
+        let mut policy = self.policy.lock();
+        // Those that were woken may have been cancelled, and then no later end would wake the rest.
+        let count = if was_last { policy.waiting.len() } else { policy.waiting.len().min(1) };
+        let next: Vec<_> = policy.waiting.drain(..count).collect();
+        drop(policy);
+        next.into_iter().for_each(Waker::wake);
     }
 
     fn hands_over(&self, key: RouteKey) -> bool {
@@ -203,22 +223,24 @@ impl Blocking {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Admission {
     Poll,
-    /// Let the other tasks run first.
-    Yield,
+    /// Not yet. The task will be woken.
+    Wait,
     Refuse,
 }
 
 /// Whether there is a thread to spare for a poll that may block.
 #[cold]
-pub(super) fn admit(slot: &'static Slot, first_poll: bool) -> Admission {
+pub(super) fn admit(slot: &'static Slot, first_poll: bool, waker: &Waker) -> Admission {
     slot.with(|entry| {
         let blocking = entry.group().blocking();
-        let handed_over = blocking.handed_over.load(Ordering::Relaxed);
+        let handed_over = || blocking.handed_over.load(Ordering::Relaxed);
         // A poll inside another's has its thread, and one that has its verdict runs nothing.
-        if handed_over < MOST_UNPROVEN || threads::current().is_some() || !entry.state().is_open() {
+        if handed_over() < MOST_UNPROVEN || threads::current().is_some() || !entry.state().is_open() {
             return Admission::Poll;
         }
-        let policy = blocking.policy.lock();
+        let mut policy = blocking.policy.lock();
+        // Under the lock, so that each poll that is counted here will find this one waiting when it ends.
+        let handed_over = handed_over();
         let route = policy.routes.get(&RouteKey::of(entry));
         let limit = match route.is_some_and(|route| route.blocked >= FEWEST_FOR_REFUSAL) {
             true if first_poll => MOST_BLOCKED,
@@ -231,7 +253,8 @@ pub(super) fn admit(slot: &'static Slot, first_poll: bool) -> Admission {
         } else if (route.is_some() && unproven >= MOST_UNPROVEN)
             || (policy.every_route && unproven >= 2 * MOST_UNPROVEN)
         {
-            Admission::Yield
+            policy.waiting.push_back(waker.clone());
+            Admission::Wait
         } else {
             Admission::Poll
         }
@@ -258,7 +281,7 @@ pub(super) fn run<T>(slot: &'static Slot, work: impl FnOnce(bool) -> T) -> T {
     blocking.handed_over.fetch_add(1, Ordering::Relaxed);
     // `work` catches its own panics. tokio's comes before the call, in a `LocalSet`, which it has no way to ask about.
     let ran = catch_unwind(AssertUnwindSafe(|| block_in_place(|| run_once(true))));
-    blocking.handed_over.fetch_sub(1, Ordering::Relaxed);
+    blocking.end_hand_over();
     ran.unwrap_or_else(|_| run_once(false))
 }
 
@@ -269,4 +292,38 @@ use tokio::task::block_in_place;
 #[cfg(not(feature = "serve"))]
 fn block_in_place<T>(work: impl FnOnce() -> T) -> T {
     work()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{iter, sync::Arc, task::Wake};
+
+    use super::*;
+
+    #[derive(Default)]
+    struct Wakes(AtomicUsize);
+
+    impl Wake for Wakes {
+        fn wake(self: Arc<Self>) {
+            self.0.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    #[test]
+    fn waiting_tasks_are_woken_one_for_each_end_and_all_after_the_last_or_an_update() {
+        let (blocking, wakes) = (Blocking::default(), Arc::<Wakes>::default());
+        let wait = |count| blocking.policy.lock().waiting.extend(iter::repeat_n(wakes.clone().into(), count));
+        let woken = || wakes.0.swap(0, Ordering::Relaxed);
+        blocking.server_thread.set(thread::current().id()).unwrap();
+        blocking.handed_over.store(2, Ordering::Relaxed);
+
+        wait(5);
+        blocking.end_hand_over();
+        assert_eq!(woken(), 1);
+        blocking.update(iter::empty(), false, 0);
+        assert_eq!(woken(), 4);
+        wait(3);
+        blocking.end_hand_over();
+        assert_eq!(woken(), 3);
+    }
 }

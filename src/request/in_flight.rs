@@ -135,13 +135,10 @@ impl InFlight {
         inner: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Poll<Result<T, Failed>> {
         if blocking::applies_to(self.slot) {
-            match blocking::admit(self.slot, !self.polled) {
+            match blocking::admit(self.slot, !self.polled, cx.waker()) {
                 Admission::Poll => {}
                 Admission::Refuse => self.fail(Cause::Refused, None),
-                Admission::Yield => {
-                    cx.waker().wake_by_ref();
-                    return Poll::Pending;
-                }
+                Admission::Wait => return Poll::Pending,
             }
         }
         self.polled = true;
