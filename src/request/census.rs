@@ -80,8 +80,9 @@ impl Census {
             if entry.state().is_open() || latest.is_some_and(|it| matches!(**it, Position::Blocked { .. })) {
                 threads.extend(runner.map(|runner| runner.thread()));
             }
-            // One that has had its answer may still block a thread, with all that it holds.
-            let present = entry.is_of(group) && (entry.state().is_open() || runner.is_some());
+            // One that has failed keeps all that it holds until its future is gone, which may block a thread.
+            let lingers = entry.is_held() && entry.state().verdict().is_some();
+            let present = entry.is_of(group) && (entry.state().is_open() || lingers || runner.is_some());
             // A body is not polled while its client does not read, so it has no stack, and may hold a connection.
             let unread = entry.state().kind() == Kind::Body && entry.state().elapsed(group.now()) >= SECOND;
             (present && (all || unread || latest.is_some()))

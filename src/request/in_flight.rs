@@ -186,6 +186,8 @@ impl InFlight {
         inner: &mut dyn FnMut(&mut Context<'_>) -> Poll<T>,
     ) -> Result<Poll<T>, Failed> {
         self.waited = true;
+        // Before the poll, because the other side of a deadlock may time out too, and be gone right after it.
+        let census = (allowed && probe != Probe::Sample).then(|| PendingNote::census(self.slot));
         // First, so that this poll also reaches the children that share its task.
         let children = allowed.then(|| sampling::ask_children(self.handle(), waker)).flatten();
         let (polled, capture) = self.run(|| match allowed {
@@ -195,9 +197,9 @@ impl InFlight {
         if polled.is_pending() {
             match probe {
                 Probe::Sample => sampling::record(self.handle(), capture.into_position(), children),
-                Probe::Note(_) => {
-                    self.report(Event::Probed(probe), |note| note.with_stack(capture, children))
-                }
+                Probe::Note(_) => self.report(Event::Probed(probe), |note| {
+                    note.with_census(census).with_stack(capture, children)
+                }),
             }
         }
         Ok(polled)

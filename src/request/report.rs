@@ -115,10 +115,19 @@ impl PendingNote {
         note
     }
 
-    /// Also notes who else is there, before the request lets go of what they may be waiting for.
+    /// Who else is in the slot's worker.
+    pub(super) fn census(slot: &'static Slot) -> Arc<Census> {
+        slot.with(|entry| entry.group().clone()).census()
+    }
+
+    pub(super) fn with_census(self, census: Option<Arc<Census>>) -> Self {
+        Self { census, ..self }
+    }
+
+    /// Also notes who else is there, unless that is known, before the request lets go of what they may be waiting for.
     pub(super) fn with_stack(mut self, capture: Capture, children: Option<Arc<ChildSamples>>) -> Self {
         if !capture.is_capped() {
-            self.census = Some(self.claim.0.with(|entry| entry.group().clone()).census());
+            self.census.get_or_insert_with(|| Self::census(self.claim.0));
         }
         Self { capture, children, ..self }
     }
