@@ -296,18 +296,10 @@ fn block_in_place<T>(work: impl FnOnce() -> T) -> T {
 
 #[cfg(test)]
 mod tests {
-    use std::{iter, sync::Arc, task::Wake};
+    use std::{iter, sync::Arc};
 
     use super::*;
-
-    #[derive(Default)]
-    struct Wakes(AtomicUsize);
-
-    impl Wake for Wakes {
-        fn wake(self: Arc<Self>) {
-            self.0.fetch_add(1, Ordering::Relaxed);
-        }
-    }
+    use crate::util::sync::Wakes;
 
     #[test]
     fn waiting_tasks_are_woken_one_for_each_end_and_all_after_the_last_or_an_update() {

@@ -97,3 +97,15 @@ impl JobThread {
         let _ = self.0.send(Box::new(job));
     }
 }
+
+/// A waker that counts.
+#[cfg(test)]
+#[derive(Default)]
+pub(crate) struct Wakes(pub(crate) sync::atomic::AtomicUsize);
+
+#[cfg(test)]
+impl std::task::Wake for Wakes {
+    fn wake(self: sync::Arc<Self>) {
+        self.0.fetch_add(1, sync::atomic::Ordering::Relaxed);
+    }
+}
