@@ -20,7 +20,7 @@ struct Cap {
 impl Cap {
     fn take(&mut self, count: usize, most: usize) -> bool {
         let now = clock::now();
-        if now.saturating_sub(self.since) >= SECOND {
+        if self.used == 0 || now.saturating_sub(self.since) >= SECOND {
             *self = Self { since: now, used: 0 };
         }
         let allowed = self.used < most;
